@@ -1,0 +1,19 @@
+"""Gradient accumulation whose update is the large batch's update, on PyTorch and PaddlePaddle."""
+
+from .accumulator import Accumulator
+from .config import arguments
+from .errors import AccumError, ConfigError, NonFiniteError, UsageError
+from .window import Counters, Update
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AccumError",
+    "Accumulator",
+    "ConfigError",
+    "Counters",
+    "NonFiniteError",
+    "Update",
+    "UsageError",
+    "arguments",
+]

@@ -1,0 +1,30 @@
+"""The framework adapters. A framework is imported only if the user's model shows that it already is."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from ..errors import ConfigError
+from .base import Backend
+
+
+def detect(model: Any, optimizers: list[Any], group: Any, distributed: bool) -> Backend:
+    """The adapter for `model`. `distributed` joins the default group even if the model is bare."""
+    torch, paddle = sys.modules.get("torch"), sys.modules.get("paddle")
+    if torch is not None and isinstance(model, torch.nn.Module):
+        from .torch import TorchBackend
+        from .torch_sharded import ShardedBackend, is_sharded
+
+        return (ShardedBackend if is_sharded(model) else TorchBackend)(model, optimizers, group, distributed)
+    if paddle is not None and isinstance(model, paddle.nn.Layer):
+        from .paddle import PaddleBackend
+
+        return PaddleBackend(model, optimizers, group, distributed)
+    advice = ""
+    if torch is None and paddle is None:
+        advice = " Neither framework is imported; install one with `pip install torch` or "
+        advice += "`pip install paddlepaddle`."
+    raise ConfigError(
+        f"The model is a {type(model).__name__}; pass a torch.nn.Module or a paddle.nn.Layer.{advice}"
+    )

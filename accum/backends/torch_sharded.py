@@ -1,0 +1,106 @@
+"""The PyTorch adapter for FSDP2 (`fully_shard`). The core sees each gradient as this rank's shard of it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from .base import Grads, Tensor
+from .torch import TorchBackend
+
+
+def _sharded_modules(model: Any) -> list[Any]:
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    return [module for module in model.modules() if isinstance(module, kind)]
+
+
+def _param_groups(module: Any) -> list[Any]:
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+    return [group for group in groups if group is not None]
+
+
+def is_sharded(model: Any) -> bool:
+    return bool(_sharded_modules(model))
+
+
+class ShardedBackend(TorchBackend):
+    sharded = True
+
+    def __init__(self, model: Any, optimizers: list[Any], group: Any, distributed: bool) -> None:
+        self._sharded = _sharded_modules(model)
+        super().__init__(model, optimizers, group, distributed)
+        self._buffer_slots = []  # FSDP2 leaves buffers to each rank
+
+    def _default_group(self, distributed: bool) -> Any:
+        meshes = (p.device_mesh for ps in self.params_by_optimizer() for p in ps if hasattr(p, "device_mesh"))
+        return next((mesh.get_group(0) for mesh in meshes), None)
+
+    def _refusals(self, overlap: bool, schedulers: Sequence[Any]) -> Iterator[str]:
+        if overlap:
+            yield "overlap=True is for DDP. FSDP2 already reduces during backward; leave it out."
+        managed = {
+            id(param.sharded_param)
+            for module in self._sharded
+            for group in _param_groups(module)
+            for param in group.fsdp_params
+        }
+        for param in self.params:
+            if id(param) not in managed:
+                yield (
+                    "Some trained parameters are not FSDP2's shards. Apply fully_shard to the root module "
+                    "too, and build the optimizer afterwards."
+                )
+            elif param.device_mesh.ndim != 1:
+                yield "HSDP and tensor parallelism are not supported; give fully_shard a 1-D mesh."
+            elif param.device_mesh.get_group(0) is not self._group:
+                yield "FSDP2 reduces over its own mesh; use one mesh, and leave `group` out."
+        for module in self._sharded:
+            if any(group.gradient_divide_factor is not None for group in _param_groups(module)):
+                yield "FSDP2's set_gradient_divide_factor is not supported; accum does the normalising."
+        yield from super()._refusals(False, schedulers)
+
+    def prepare(self) -> None:
+        # With its sync off, FSDP2 keeps whole gradients where nothing can read or clear them.
+        for module in self._sharded:
+            module.set_requires_gradient_sync(True, recurse=False)
+
+    def recover(self) -> None:
+        # FSDP2 clears this state in a callback at the end of backward, which an exception skips.
+        for module in self._sharded:
+            state = module._get_fsdp_state()
+            state._state_ctx.post_backward_final_callback_queued = False
+            state._training_state = type(state._training_state).IDLE
+            for group in _param_groups(module):
+                group._training_state = state._training_state
+                group.finalize_backward()
+                for param in group.fsdp_params:
+                    if hasattr(param, "_unsharded_param"):
+                        param._unsharded_param.grad = None
+            module.reshard()
+
+    def set_params(self, params: list[Tensor]) -> None:
+        super().set_params(params)
+        self._may_borrow, self._unowned = [], []  # the core copies every sharded gradient
+
+    def gradients(self) -> Grads:
+        return [None if p.grad is None else p.grad.to_local() for p in self.params]
+
+    def set_gradients(self, grads: Grads) -> None:
+        from torch.distributed.tensor import DTensor
+
+        for p, grad in zip(self.params, grads, strict=False):
+            p.grad = (
+                None
+                if grad is None
+                else DTensor.from_local(
+                    grad.to(p.dtype), p.device_mesh, p.placements, shape=p.shape, stride=p.stride()
+                )
+            )
+
+    def step(self, lr_scale: float) -> None:
+        # A forward without a backward leaves the root gathered, and that copy would miss the update.
+        for module in self._sharded:
+            module.reshard()
+        super().step(lr_scale)

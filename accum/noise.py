@@ -1,0 +1,51 @@
+"""The gradient noise scale, B_simple of McCandlish et al. (2018). Pure Python, no tensors.
+
+The mean gradient g of a batch of weight b has E|g|^2 = |G|^2 + S / b, and the noise scale is S / |G|^2.
+A window offers two sizes of batch: each rank's first micro-step, and the whole of weight W. So
+
+    E[b * (|g_b|^2 - |g_W|^2)] = S * (1 - b / W)
+    E[W * |g_W|^2]             = W * |G|^2 + S
+
+Each side is smoothed before anything is divided. A window whose two sizes are close then says little
+about S, and a short remainder little about |G|^2, as they should.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+_DECAY = 0.99
+
+
+@dataclass
+class NoiseScale:
+    """The terms of the two equations, as sums over windows that decay exponentially."""
+
+    excess: float = 0.0
+    leverage: float = 0.0
+    large: float = 0.0
+    weight: float = 0.0
+    windows: float = 0.0
+
+    def observe(self, small: Sequence[tuple[float, float]], norm: float, weight: float) -> None:
+        """Add a window: `small` has (b, |g_b|^2) for each small batch, `norm` is |g_W| and `weight` is W."""
+        squares = norm * norm
+        small = [(b, s) for b, s in small if b < weight * (1 - 1e-9)]
+        excess = sum(b * (s - squares) for b, s in small)
+        if not small or not math.isfinite(excess):
+            return
+        self.excess = _DECAY * self.excess + excess
+        self.leverage = _DECAY * self.leverage + sum(1 - b / weight for b, _ in small)
+        self.large = _DECAY * self.large + weight * squares
+        self.weight = _DECAY * self.weight + weight
+        self.windows = _DECAY * self.windows + 1
+
+    def estimate(self) -> float | None:
+        """The noise scale, or None while the signal cannot be told from the noise."""
+        if not self.windows:
+            return None
+        noise = max(self.excess / self.leverage, 0.0)
+        signal = (self.large - noise * self.windows) / self.weight
+        return noise / signal if signal > 0 else None

@@ -1,0 +1,176 @@
+"""Tensors keep their dtype, sums keep their digits, and nothing leaks."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+from problems import Line, Run, batches, module
+
+import accum
+
+
+@pytest.mark.parametrize("kind", ["normal", "constant"])
+def test_the_norm_of_16m_float32_values(kit, kind):
+    size = 2**24 + 7
+    g = np.random.default_rng(0).normal(size=size) if kind == "normal" else np.full(size, 0.7)
+    g = g.astype(np.float32).astype(np.float64)
+    update = Line(kit, size, "float32", on_update=None).push(g)
+    assert update.grad_norm == pytest.approx(np.sqrt((g * g).sum()), rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size"),
+    [("float32", 3e25), ("float32", 5e37), ("float32", 1e-30), ("float64", 1e60), ("float64", 1e250)],
+)
+def test_extreme_gradients_are_clipped_properly(kit, dtype, size):
+    clip = min(1e-3, size)
+    line = Line(kit, 2, dtype, acc_freq=2, max_grad_norm=clip)
+    update = line.push_all([[3 * size, 4 * size]] * 2)[-1]
+    assert update.grad_norm == pytest.approx(5 * size, rel=1e-6, abs=0)
+    assert line.seen[0] == pytest.approx([0.6 * clip, 0.8 * clip], rel=1e-6, abs=0)
+
+
+@pytest.mark.parametrize("as_tensor", [False, True])
+@pytest.mark.parametrize(("dtype", "bits"), [("bfloat16", 8), ("float16", 11)])
+def test_1024_half_precision_micro_steps_round_once(kit, dtype, bits, as_tensor):
+    rng = np.random.default_rng(0)
+    gs = kit.numpy(kit.tensor(rng.uniform(1, 2, (1024, 16)), dtype))
+    weights = rng.integers(1, 5000, 1024)
+    line = Line(kit, 16, dtype, acc_freq=1024)
+    for g, weight in zip(gs, weights, strict=True):
+        line.push(g, kit.tensor(weight) if as_tensor else int(weight))
+    assert line.seen[0] == pytest.approx(np.average(gs, axis=0, weights=weights), abs=2.0**-bits * 1.01)
+
+
+def test_a_float64_run_is_never_narrowed(kit):
+    line = Line(kit, acc_freq=2, max_grad_norm=0.1 / 3)
+    line.push(1 / 3, 0.1)
+    update = line.push(1 / 7, kit.tensor(1 / 3))
+    assert update.grad_norm == pytest.approx((0.1 / 3 + 1 / 21) / (0.1 + 1 / 3), rel=1e-15, abs=0)
+    assert line.applied == pytest.approx([0.1 / 3], rel=1e-15, abs=0)
+
+
+def torch_float64_sizes(kit, work):
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils._pytree import tree_leaves
+
+    sizes = []
+
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            tensors = [t for t in tree_leaves((args, result)) if isinstance(t, kit.lib.Tensor)]
+            if any(t.dtype == kit.lib.float64 for t in tensors):
+                sizes.append(max(t.numel() for t in tensors))
+            return result
+
+    with Spy():
+        work()
+    return sizes
+
+
+def paddle_float64_sizes(kit, work):
+    """Paddle has no dispatch hook, so this looks at every tensor that any Python frame holds or returns."""
+    import sys
+
+    sizes = []
+
+    def look(frame, event, value):
+        if event == "return":
+            for t in (value, *frame.f_locals.values()):
+                if isinstance(t, kit.lib.Tensor) and t._is_initialized() and t.dtype == kit.lib.float64:
+                    sizes.append(int(np.prod(t.shape)))
+
+    sys.setprofile(look)
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    return sizes
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_float64_weight_promotes_nothing(kit, dtype):
+    kinds = []
+    line = Line(
+        kit, 4096, dtype, acc_freq=2, max_grad_norm=0.1, noise_scale=True,
+        on_update=lambda _: kinds.append(line.bare.p.grad.dtype),
+    )  # fmt: skip
+    g, weight = kit.tensor(np.ones(4096), "float32"), kit.tensor([3.0])
+
+    def work():
+        for _ in range(2):
+            with line.acc.micro_step() as step:
+                step.backward(line.model(g), weight)
+
+    sizes = (torch_float64_sizes if kit.name == "torch" else paddle_float64_sizes)(kit, work)
+    assert sizes and max(sizes) < 64
+    assert kinds == [line.bare.p.dtype]
+
+
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_nothing_is_read_back_inside_a_window(kit, as_tensor, monkeypatch):
+    run, reads = Run(kit, acc_freq=4, max_grad_norm=1, noise_scale=True), []
+    for name in ("item", "numpy", "tolist", "__float__", "__bool__"):
+        original = getattr(kit.lib.Tensor, name)
+        monkeypatch.setattr(kit.lib.Tensor, name, lambda *a, f=original: reads.append(1) or f(*a))
+    run.feed(batches([1, 2, 300]), as_tensor)
+    assert not reads
+    run.feed(batches([1]), as_tensor)
+    assert reads
+
+
+def live_tensors(kit):
+    gc.collect()
+    return sum(issubclass(type(o), kit.lib.Tensor) for o in gc.get_objects())
+
+
+@pytest.mark.parametrize("acc_freq", [4, 20_000])
+def test_live_tensors_do_not_grow_over_10000_micro_steps(kit, acc_freq):
+    line, g = Line(kit, acc_freq=acc_freq, on_update=None), kit.tensor(1e-3)
+    counts = []
+    for steps in (110, 10_000):
+        for i in range(steps):
+            with line.acc.micro_step() as step:
+                step.backward(line.model(g), g if i % 2 else 1 + i % 7)
+        counts.append(live_tensors(kit))
+    assert counts[1] <= counts[0] + 2
+
+
+def test_no_graph_outlives_its_micro_step(kit):
+    class Token:
+        def __call__(self, grad):
+            return grad
+
+    line, token = Line(kit, acc_freq=4), Token()
+    alive = weakref.ref(token)
+    with line.acc.micro_step() as step:
+        loss = line.loss(1)
+        loss.register_hook(token)  # the graph holds it
+        step.backward(loss * 1.0)
+    del loss, token
+    assert alive() is None
+
+
+def test_a_gradient_in_a_reused_buffer_is_copied(torch_kit):
+    """A CUDA graph returns the same memory from every replay. This does the same on the CPU."""
+    torch = torch_kit.lib
+    buffer = torch.zeros(1, dtype=torch.float64)
+
+    class Replay(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, p, g):
+            ctx.g = g
+            return p.sum() * g
+
+        @staticmethod
+        def backward(ctx, seed):
+            return buffer.copy_(seed * ctx.g).detach(), None
+
+    model = module(torch_kit, lambda m, g: Replay.apply(m.p, g), p=[0])
+    acc = accum.Accumulator(model, torch_kit.sgd(model.parameters())[0], acc_freq=2)
+    for g in (1.0, 3.0, 10.0, 30.0):
+        with acc.micro_step() as step:
+            step.backward(model(g))
+    assert model.p.item() == -22

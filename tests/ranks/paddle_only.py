@@ -1,0 +1,42 @@
+"""Scenarios for fleet's fused collective."""
+
+from unittest import mock
+
+import pytest
+from problems import Line
+
+import accum
+
+from .tools import shards, train_and_compare
+
+
+def check_fleets_collective_runs_once_an_update(kit):
+    from paddle.distributed.fleet.utils import hybrid_parallel_util as util
+
+    line = Line(kit, wrap=kit.wrap, acc_freq=3)
+    with mock.patch.object(util, "fused_allreduce_gradients", wraps=util.fused_allreduce_gradients) as fused:
+        line.push_all([1, 1, 1])
+    assert (line.applied, fused.call_count) == (pytest.approx([1]), 1)
+
+
+def check_fleets_collective_when_it_sums(kit):
+    from paddle.distributed.fleet.utils import hybrid_parallel_util as util
+
+    def summing(params, hcg):  # what it does in align mode
+        util.fused_allreduce_gradients_with_group(params, None, scale=1.0)
+
+    with mock.patch.object(util, "fused_allreduce_gradients", summing):
+        train_and_compare(kit, shards(kit, [5, 3, 1]))
+
+
+def check_the_fallback_if_fleet_rejects_stand_ins(kit):
+    from accum.backends import paddle_ranks
+
+    with mock.patch.object(paddle_ranks, "_Carrier", lambda tensor: object()):
+        train_and_compare(kit, shards(kit, [5, 3, 1], [("a",), ("c",)]))
+
+
+def check_expert_and_tensor_parallel_parameters_are_refused(kit):
+    for flag, name in (("no_sync", "Expert"), ("is_distributed", "Tensor")):
+        with pytest.raises(accum.ConfigError, match=f"{name}.*parallelism"):
+            Line(kit, wrap=lambda model, flag=flag: setattr(model.p, flag, True) or model)
