@@ -1,5 +1,7 @@
 """Gradient accumulation whose update is the large batch's update, on PyTorch and PaddlePaddle."""
 
+from importlib import import_module as _import_module
+
 from .accumulator import Accumulator
 from .config import arguments
 from .errors import AccumError, ConfigError, NonFiniteError, UsageError
@@ -17,3 +19,9 @@ __all__ = [
     "UsageError",
     "arguments",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name == "deepmd":
+        return _import_module("accum.deepmd")
+    raise AttributeError(f"module 'accum' has no attribute {name!r}")

@@ -63,10 +63,13 @@ def arguments() -> list[Argument]:
     ]  # fmt: skip
 
 
+def nearest(name: str, known: Iterable[str], cutoff: float = 0.0) -> str | None:
+    return next(iter(difflib.get_close_matches(name, list(known), n=1, cutoff=cutoff)), None)
+
+
 def unknown_key(name: str, value: object, known: Iterable[str], prefix: str = "") -> ConfigError:
-    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.0)[0]
     shown = repr(value) if len(repr(value)) < 60 else repr(value)[:57] + "..."
-    return ConfigError(f"Unknown key {prefix + name!r} (value {shown}). Did you mean {nearest!r}?")
+    return ConfigError(f"Unknown key {prefix + name!r} (value {shown}). Did you mean {nearest(name, known)!r}?")
 
 
 def check(mapping: Mapping[str, Any], schema: Sequence[Argument], prefix: str = "") -> dict[str, Any]:

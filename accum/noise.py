@@ -16,7 +16,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-_DECAY = 0.99
+# The memory, in windows, is half the run so far within these bounds: the scale moves fast early in
+# training and slowly later, when a longer memory makes the estimate steadier.
+_MEMORY = 100, 1000
 
 
 @dataclass
@@ -28,6 +30,7 @@ class NoiseScale:
     large: float = 0.0
     weight: float = 0.0
     windows: float = 0.0
+    seen: float = 0.0
 
     def observe(self, small: Sequence[tuple[float, float]], norm: float, weight: float) -> None:
         """Add a window: `small` has (b, |g_b|^2) for each small batch, `norm` is |g_W| and `weight` is W."""
@@ -36,11 +39,13 @@ class NoiseScale:
         excess = sum(b * (s - squares) for b, s in small)
         if not small or not math.isfinite(excess):
             return
-        self.excess = _DECAY * self.excess + excess
-        self.leverage = _DECAY * self.leverage + sum(1 - b / weight for b, _ in small)
-        self.large = _DECAY * self.large + weight * squares
-        self.weight = _DECAY * self.weight + weight
-        self.windows = _DECAY * self.windows + 1
+        self.seen += 1
+        decay = 1 - 1 / min(max(self.seen / 2, _MEMORY[0]), _MEMORY[1])
+        self.excess = decay * self.excess + excess
+        self.leverage = decay * self.leverage + sum(1 - b / weight for b, _ in small)
+        self.large = decay * self.large + weight * squares
+        self.weight = decay * self.weight + weight
+        self.windows = decay * self.windows + 1
 
     def estimate(self) -> float | None:
         """The noise scale, or None while the signal cannot be told from the noise."""

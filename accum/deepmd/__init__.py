@@ -1,0 +1,19 @@
+"""Correct accumulation for DeePMD-kit's trainers. docs/deepmd.md has the keys."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..accumulator import Accumulator
+
+__all__ = ["wrap"]
+
+
+def wrap(trainer: Any, acc_freq: int = 1, **keys: Any) -> Accumulator:
+    """Make `trainer.run()` accumulate, in place, and return the `Accumulator` that does it.
+
+    `keys` are those of `training.accum`, and `gradient_max_norm`, which defaults to the trainer's own.
+    """
+    from .loop import attach
+
+    return attach(trainer, acc_freq, keys)

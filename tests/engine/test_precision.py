@@ -32,15 +32,17 @@ def test_extreme_gradients_are_clipped_properly(kit, dtype, size):
 
 
 @pytest.mark.parametrize("as_tensor", [False, True])
-@pytest.mark.parametrize(("dtype", "bits"), [("bfloat16", 8), ("float16", 11)])
-def test_1024_half_precision_micro_steps_round_once(kit, dtype, bits, as_tensor):
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_1024_half_precision_micro_steps_round_once(kit, dtype, as_tensor):
     rng = np.random.default_rng(0)
     gs = kit.numpy(kit.tensor(rng.uniform(1, 2, (1024, 16)), dtype))
     weights = rng.integers(1, 5000, 1024)
     line = Line(kit, 16, dtype, acc_freq=1024)
     for g, weight in zip(gs, weights, strict=True):
         line.push(g, kit.tensor(weight) if as_tensor else int(weight))
-    assert line.seen[0] == pytest.approx(np.average(gs, axis=0, weights=weights), abs=2.0**-bits * 1.01)
+    exact = np.average(gs, axis=0, weights=weights)
+    one_rounding = abs(kit.numpy(kit.tensor(exact, dtype)) - exact)
+    assert (abs(line.seen[0] - exact) <= one_rounding + 1e-5).all()
 
 
 def test_a_float64_run_is_never_narrowed(kit):

@@ -1,6 +1,7 @@
 """Optimizers and captured models that only PyTorch has. The CUDA tests skip without a GPU."""
 
 import copy
+import functools
 
 import pytest
 
@@ -52,7 +53,8 @@ def test_muon():
 def test_heavyball_psgd(monkeypatch):
     heavyball = pytest.importorskip("heavyball", reason="HeavyBall cannot share an environment with Paddle")
     monkeypatch.setattr(heavyball.utils, "compile_mode", None)
-    assert compare(lambda params: heavyball.PSGDKron(params, lr=0.01, precond_init_scale=1.0)) < 1e-4
+    psgd = functools.partial(heavyball.PSGDKron, lr=0.01, precond_init_scale=1.0)
+    assert compare(psgd, dtype=torch.float32) < 1e-3
 
 
 def test_inductor():

@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 import pytest
 from engine.test_scaler import make_scaler, scale_of
-from engine.test_windows import regression
 from problems import Line, Run, batches, large_batch, mean_loss, module, net, pooled
 
 import accum
@@ -192,7 +191,10 @@ def check_fsdp2_with_a_scaler_and_an_extreme_norm(kit):
 
 
 def check_fsdp2_noise_scale(kit):
-    assert regression(kit, [8, 32], seed=kit.rank, windows=100, wrap=shard) == pytest.approx(1, abs=0.15)
+    # The first micro-step of all ranks has the gradient (3, 4, 0), and the window 0.8 times that.
+    line = Line(kit, 3, wrap=shard, acc_freq=2, noise_scale=True)
+    line.push([3, 4, 0])
+    assert line.push([1.8, 2.4, 0]).noise_scale == pytest.approx(kit.size * 18 / 7)
 
 
 def check_fsdp2_states_its_limits(kit):

@@ -1,0 +1,66 @@
+"""`accum`: `dp`'s command line with exact accumulation, and two commands of its own."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+
+from . import __version__
+from .errors import AccumError, ConfigError
+
+HELP = """\
+usage: accum (--pt | --pd | --pt-expt) COMMAND ...
+
+DeePMD-kit's dp, with gradient accumulation that equals the large batch.
+
+commands:
+  train INPUT    train as dp does, with an exact training.acc_freq; takes all of dp train's flags
+  verify INPUT   compare the accumulated gradient with that of one large batch, on your model and data
+  plot RUN...    draw the errors and the accumulation log of some runs into one PNG
+  freeze, test, compress, ...
+                 passed on to dp
+
+options:
+  -h, --help     show this message; after a command, that command's flags
+  --version      show the version
+"""
+
+
+def _command(argv: list[str]) -> int | None:
+    """Where the subcommand is."""
+    words = (i for i, word in enumerate(argv) if word[:1] != "-" and argv[i - 1 : i] not in (["-b"], ["--backend"]))
+    return next(words, None)
+
+
+def _dispatch(argv: list[str]) -> int:
+    at = _command(argv)
+    if at is None:
+        print(f"accum {__version__}\n" if "--version" in argv else HELP, end="")
+        return 0 if {"-h", "--help", "--version"}.intersection(argv) else 2
+    if argv[at] == "plot":
+        from .deepmd import plot
+
+        return plot.main(argv[at + 1 :])
+    if importlib.util.find_spec("deepmd") is None:
+        raise ConfigError(
+            'DeePMD-kit is not installed. Install it with: pip install "deepmd-kit[torch]==3.2.0" '
+            "(and paddlepaddle, for --pd)"
+        )
+    if argv[at] in ("train", "verify"):
+        from .deepmd import commands
+
+        command = commands.train if argv[at] == "train" else commands.verify
+        return command([*argv[:at], "train", *argv[at + 1 :]])
+    from deepmd.main import main as dp
+
+    dp(argv)
+    return 0
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Returns the exit status: 2 for bad input, and 1 for a run that failed."""
+    try:
+        return _dispatch(sys.argv[1:] if argv is None else argv)
+    except AccumError as error:
+        print(f"accum: error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ConfigError) else 1

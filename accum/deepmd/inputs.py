@@ -1,0 +1,129 @@
+"""Checks a training input in full, before DeePMD-kit writes anything."""
+
+from __future__ import annotations
+
+import copy
+import importlib
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from dargs import Argument
+from dargs.dargs import ArgumentError
+
+from .. import config as schema
+from ..errors import ConfigError
+from . import reading
+from .pieces import terms_of
+from .settings import Settings, as_count, clean
+from .stock import log
+
+_SUFFIXES = {"pt": ".pt", "pd": ".pd", "pt_expt": ".pt"}
+
+
+def launched_ranks(backend: str) -> int:
+    return int(os.environ.get("PADDLE_TRAINERS_NUM" if backend == "pd" else "WORLD_SIZE", 1))
+
+
+def load(backend: str, flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The input that `flags`, the arguments of stock's `train`, name: cleaned, and known to be good."""
+    for flag in ("init_model", "restart", "finetune", "init_frz_model"):
+        path = flags.get(flag)
+        # --finetune also takes the names of published models.
+        named = flag == "finetune" and not str(path).endswith((".pt", ".pd", ".pte", ".pt2"))
+        if path and not named and not any(Path(path + end).is_file() for end in ("", _SUFFIXES[backend])):
+            raise ConfigError(f"--{flag.replace('_', '-')} {path}: there is no such file. Check the path.")
+    try:
+        content = reading.read(flags["input_file"])
+        _check(backend, content, borrowed_model=bool(flags.get("use_pretrain_script")))
+    except ConfigError as error:
+        raise ConfigError(f"{flags['input_file']}: {error}") from None
+    return content
+
+
+def _check(backend: str, content: dict[str, Any], borrowed_model: bool) -> None:
+    for section in ("model", "training"):
+        if not isinstance(content.get(section), dict):
+            near = schema.nearest(section, [name for name in map(str, content) if name != section], 0.7)
+            raise ConfigError(f"the section {section!r} is missing." + (f" Is {near!r} meant?" if near else ""))
+    training = content["training"]
+    if "acc_freq" in training:
+        training["acc_freq"] = as_count(training["acc_freq"])
+    if "accum" in training:
+        training["accum"] = {} if training["accum"] is None else clean(training["accum"])
+    settings = Settings.of(training)
+    full = _normalized(backend, content, borrowed_model)
+    training, ranks = full["training"], launched_ranks(backend)
+
+    zero_stage = training.get("zero_stage", 0) if backend != "pd" else 0
+    settings.check_run(full.get("optimizer", {}).get("type", "Adam"), zero_stage, ranks)
+    epochs = training.get("numb_epoch") or training.get("num_epoch_dict")
+    if epochs:
+        settings.batches_per_epoch_unit(ranks)
+    if (training.get("numb_steps") is None) == (not epochs):
+        raise ConfigError("training needs exactly one of numb_steps and numb_epoch.")
+    for loss in full.get("loss_dict", {"": full.get("loss", {})}).values() if settings.weighs_terms else ():
+        terms_of(backend, loss.get("type", "ener"), loss.get("loss_func"))
+    for name in ("enable_ema", "zero_stage") if backend == "pd" else ():
+        if training.get(name):
+            log.warning("accum: training.%s has no effect, since DeePMD-kit lacks it on Paddle.", name)
+    for where, data in _data_sections(training):
+        _check_data(where, data)
+
+
+def _normalized(backend: str, content: dict[str, Any], borrowed_model: bool) -> dict[str, Any]:
+    """A copy that has passed DeePMD-kit's own schema. A model from a checkpoint is not known yet."""
+    from deepmd.utils import argcheck
+    from deepmd.utils.compat import update_deepmd_input
+
+    full = copy.deepcopy(content)
+    multi_task = "model_dict" in full["model"]
+    try:
+        if multi_task and not borrowed_model:
+            sharing = importlib.import_module(f"deepmd.{backend}.utils.multi_task")
+            full["model"], _ = sharing.preprocess_shared_params(full["model"])
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # stock gives the same ones in a moment
+            full = update_deepmd_input(full, warning=False, dump=None)
+        if not borrowed_model:
+            return argcheck.normalize(full, multi_task=multi_task)
+        del full["model"]
+        rest = Argument("base", dict, [a for a in argcheck.gen_args(multi_task) if a.name != "model"])
+        full = rest.normalize_value(full, trim_pattern="_*")
+        rest.check_value(full, strict=True)
+        return full
+    except KeyError as error:
+        raise ConfigError(f"the key {error} is needed but missing.") from None
+    except (ArgumentError, AssertionError, AttributeError, RuntimeError, TypeError, ValueError) as error:
+        raise ConfigError(" ".join(str(error).split())[:500]) from None
+
+
+def _data_sections(training: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    tasks = {f"training.data_dict.{k}": v for k, v in training.get("data_dict", {}).items()}
+    for prefix, task in (tasks or {"training": training}).items():
+        if not task.get("training_data"):
+            raise ConfigError(f"{prefix}.training_data is missing.")
+        for name in ("training_data", "validation_data"):
+            if task.get(name):
+                yield f"{prefix}.{name}.systems", task[name]
+
+
+def _check_data(where: str, data: dict[str, Any]) -> None:
+    from deepmd.dpmodel.utils.lmdb_data import is_lmdb
+    from deepmd.utils.data_system import process_systems
+
+    systems = data["systems"]
+    if not systems:
+        raise ConfigError(f"{where} is empty. Name at least one system.")
+    for system in [systems] if isinstance(systems, str) else systems:
+        if not Path(system.split("#")[0]).exists():
+            raise ConfigError(f"{where}: {system} does not exist. Paths are relative to {Path.cwd()}.")
+        if Path(system).is_dir() and not is_lmdb(system) and not data.get("rglob_patterns"):
+            found = process_systems(system)
+            if not found:
+                raise ConfigError(f"{where}: {system} holds no system (a folder with type.raw and set.*).")
+            for folder in found:
+                if not any(Path(folder).glob("set.*/coord.npy")):
+                    raise ConfigError(f"{where}: {folder} has no set.*/coord.npy.")

@@ -1,0 +1,71 @@
+"""`accum.jsonl`: one line for each display, beside `lcurve.out`."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ..errors import ConfigError
+from ..window import Counters, Update
+
+NAME = "accum.jsonl"
+FORMAT = 1
+
+
+def read(path: Path) -> list[dict[str, Any]]:
+    """The records of a journal. A last line that a kill cut short is left out."""
+    *lines, _ = path.read_text(encoding="utf-8-sig").split("\n")
+    records = []
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line)
+            version, _ = int(record["format"]), int(record["position"])
+        except (KeyError, TypeError, ValueError):
+            raise ConfigError(f"{path}, line {number}: not a record of accum's. Remove the line.") from None
+        if version > FORMAT:
+            raise ConfigError(f"{path} has format {version}, and this accum reads up to {FORMAT}. Upgrade it.")
+        records.append(record)
+    return records
+
+
+class Journal:
+    def __init__(self, disp_file: str, step_unit: str, max_grad_norm: float | None) -> None:
+        self.path = Path(disp_file).with_name(NAME)
+        self._step_unit = step_unit
+        self._max_grad_norm = max_grad_norm
+        self.clipped = self.applied = 0  # since the last line
+
+    def start(self, position: int) -> int:
+        """Keep the lines up to `position`, and return how many described work that is being redone."""
+        records = read(self.path) if position and self.path.exists() else []
+        kept = [record for record in records if record["position"] <= position]
+        scratch = self.path.with_name(f".{NAME}.partial")
+        scratch.write_text("".join(json.dumps(record) + "\n" for record in kept))
+        scratch.replace(self.path)
+        return len(records) - len(kept)
+
+    def count(self, update: Update) -> None:
+        self.applied += update.applied
+        self.clipped += update.applied and update.grad_norm > (self._max_grad_norm or math.inf)
+
+    def write(self, position: int, counters: Counters, update: Update, suggestion: int | None) -> None:
+        record = {
+            "format": FORMAT,
+            "position": position,
+            "step_unit": self._step_unit,
+            **{name: value for name, value in asdict(counters).items() if name != "local_micro_steps"},
+            "lr": update.lrs[0],
+            "loss": update.loss if math.isfinite(update.loss) else None,
+            "grad_norm": update.grad_norm if math.isfinite(update.grad_norm) else None,
+            "clipped": self.clipped / self.applied if self.applied else None,
+            "noise_scale": update.noise_scale,
+            "suggested_acc_freq": suggestion,
+        }
+        with self.path.open("a") as file:
+            file.write(json.dumps(record) + "\n")
+        self.clipped = self.applied = 0

@@ -1,0 +1,160 @@
+"""`accum verify`: the same frames as one batch and accumulated, on the user's own model and data."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import dataclasses
+import math
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import ConfigError
+from . import pieces, reporting
+from .driver import Driver
+from .frameworks import Framework, is_out_of_memory
+from .pieces import Batch
+from .plan import Plan
+from .settings import Settings
+from .stock import Stock
+
+_TOLERANCE = {"float64": 1e-10, "float32": 1e-4}
+_HALF_TOLERANCE = 5e-2
+_DEFAULT_BATCHES = 4
+
+
+class Cost(NamedTuple):
+    seconds: float
+    megabytes: float
+
+    def __str__(self) -> str:
+        memory = "not measured" if math.isnan(self.megabytes) else f"{self.megabytes:.0f} MB"
+        return f"peak memory {memory}, time {self.seconds:.3f} s"
+
+
+def _resident(field: str) -> float:
+    match = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return int(match[1]) * 1024 if match else math.nan
+
+
+def measure(framework: Framework, work: Callable[[], object]) -> Cost:
+    """The time that `work` takes, and its peak of memory above what was in use before."""
+    framework.free_memory()
+    gpu = framework.gpu if framework.on_gpu() else None
+    before = math.nan
+    if gpu is not None:
+        gpu.synchronize()
+        gpu.reset_max_memory_allocated()
+        before = gpu.memory_allocated()
+    else:
+        with contextlib.suppress(AttributeError, OSError):  # Linux with glibc only
+            ctypes.CDLL(None).malloc_trim(0)
+            Path("/proc/self/clear_refs").write_text("5")
+            before = _resident("VmRSS")
+    start = time.perf_counter()
+    work()
+    if gpu is not None:
+        gpu.synchronize()
+    seconds = time.perf_counter() - start
+    peak = before if math.isnan(before) else gpu.max_memory_allocated() if gpu else _resident("VmHWM")
+    return Cost(seconds, (peak - before) / 1e6)
+
+
+def _alike(stock: Stock, task: str, count: int) -> list[Batch]:
+    """`count` training batches that can be joined into one: of one width, and with the same labels."""
+    kinds: dict[Any, list[Batch]] = {}
+    while True:
+        batch = stock.next_batch(task)
+        found = tuple((name, float(v)) for name, v in batch.labels.items() if name.startswith("find_"))
+        given = tuple(name for name, value in batch.inputs.items() if value is not None)
+        kind = kinds.setdefault((batch.width, found, given), [])
+        kind.append(batch)
+        if len(kind) == count:
+            return kind
+
+
+def _joined(framework: Framework, batches: list[Batch]) -> Batch:
+    def join(parts: list[dict[str, Any]]) -> dict[str, Any]:
+        return {
+            name: framework.concat([part[name] for part in parts])
+            if pieces.has_frames(name, value, batches[0].frames)
+            else value
+            for name, value in parts[0].items()
+        }
+
+    return Batch(batches[0].task, join([b.inputs for b in batches]), join([b.labels for b in batches]))
+
+
+class Verifier:
+    def __init__(self, trainer: Any, settings: Settings) -> None:
+        self._stock = stock = Stock(trainer)
+        self._settings = dataclasses.replace(settings, max_grad_norm=None, nonfinite="raise", noise_scale=False)
+        self._params = list(stock.inner.parameters())
+        self._gradient: NDArray[np.float64] = np.zeros(0)
+        self._driver = Driver(stock, self._settings, lambda _: self._keep_gradient())
+        self._rate = float(trainer.lr_schedule.start_lr)
+        stock.pad_batches()
+        stock.framework.set_rate(stock.optimizer, stock.scheduler, 0.0)  # both passes see the same weights
+        stock.wrapper.train()
+
+    def _keep_gradient(self) -> None:
+        numpy = self._stock.framework.numpy
+        parts = [np.zeros(tuple(p.shape)) if p.grad is None else numpy(p.grad) for p in self._params]
+        self._gradient = np.concatenate([part.ravel() for part in parts], dtype=np.float64)
+
+    def _accumulate(self, batches: list[Batch]) -> None:
+        self._driver.begin(len(batches), self._rate)
+        for i, batch in enumerate(batches, 1):
+            self._driver.feed(batch, last=i == len(batches))
+
+    def _one_batch(self, batch: Batch) -> None:
+        """A plain backward pass, in which accum has no part."""
+        with self._driver.acc.paused():
+            self._stock.forward(batch, self._stock.framework.rate_argument(self._rate))[0].backward()
+            self._keep_gradient()
+
+    def _tolerance(self) -> float:
+        dtypes = {str(p.dtype).split(".")[-1] for p in self._params}
+        return max(_TOLERANCE.get(dtype, _HALF_TOLERANCE) for dtype in dtypes)
+
+    def check(self, task: str) -> bool:
+        stock, settings = self._stock, self._settings
+        count = max(Plan(settings, 1, 0, 1).acc_freq(index) for index in (0, *settings.ramp))
+        if count == 1 and settings.max_atoms is None:
+            count = _DEFAULT_BATCHES
+            print(f"The input accumulates nothing, so this checks acc_freq {count}.")
+        batches = _alike(stock, task, count)
+        whole = _joined(stock.framework, batches)
+        with reporting.progress(3, 0, "pass") as advance:
+            self._accumulate(batches[:1])  # the first pass of a process pays for its start-up
+            advance()
+            accumulated = measure(stock.framework, lambda: self._accumulate(batches))
+            gradient, passes = self._gradient, len(self._driver.records)
+            advance()
+            try:
+                plain = measure(stock.framework, lambda: self._one_batch(whole))
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                raise ConfigError(
+                    f"The {whole.frames} frames do not fit in memory as one batch, so there is nothing to "
+                    "compare with. Verify with a smaller batch_size or acc_freq."
+                ) from None
+            advance()
+        difference, size = np.linalg.norm(gradient - self._gradient), np.linalg.norm(self._gradient)
+        error_ratio, tolerance = difference / size if size else math.nan, self._tolerance()
+        title = f"Task {task}: " if stock.trainer.multi_task else ""
+        print(f"{title}{whole.frames} frames of {whole.width} atoms")
+        print(f"  {'one batch:':<24}{plain}")
+        print(f"  {f'{passes} micro-steps:':<24}{accumulated}")
+        verdict = "OK" if error_ratio <= tolerance else "MISMATCH"
+        print(f"  relative error of the gradient: {error_ratio:.1e} (limit {tolerance:.0e}): {verdict}")
+        if verdict != "OK" and settings.weight == "equal":
+            print('  If the loss sums over frames, or their sizes differ, set "weight": "frames" in training.accum.')
+        return verdict == "OK"
