@@ -28,7 +28,9 @@ options:
 
 def _command(argv: list[str]) -> int | None:
     """Where the subcommand is."""
-    words = (i for i, word in enumerate(argv) if word[:1] != "-" and argv[i - 1 : i] not in (["-b"], ["--backend"]))
+    words = (
+        i for i, word in enumerate(argv) if word[:1] != "-" and argv[i - 1 : i] not in (["-b"], ["--backend"])
+    )
     return next(words, None)
 
 

@@ -69,7 +69,9 @@ def nearest(name: str, known: Iterable[str], cutoff: float = 0.0) -> str | None:
 
 def unknown_key(name: str, value: object, known: Iterable[str], prefix: str = "") -> ConfigError:
     shown = repr(value) if len(repr(value)) < 60 else repr(value)[:57] + "..."
-    return ConfigError(f"Unknown key {prefix + name!r} (value {shown}). Did you mean {nearest(name, known)!r}?")
+    return ConfigError(
+        f"Unknown key {prefix + name!r} (value {shown}). Did you mean {nearest(name, known)!r}?"
+    )
 
 
 def check(mapping: Mapping[str, Any], schema: Sequence[Argument], prefix: str = "") -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import importlib
 import os
 from collections.abc import Iterator
@@ -76,6 +77,12 @@ def constructing(backend: str, module: ModuleType, settings: Settings) -> Iterat
 
             stack.enter_context(replaced(torch.cuda, set_device=lambda _: None))
             stack.enter_context(replaced(module, DDP=cpu_ddp))
+        if restore := getattr(module, "set_optimizer_state_dict", None):
+            # A parameter that never had a gradient has no saved state, which would stop a sharded restart.
+            def restore_leniently(*args: Any, options: Any, **kwargs: Any) -> None:
+                restore(*args, options=dataclasses.replace(options, strict=False), **kwargs)
+
+            stack.enter_context(replaced(module, set_optimizer_state_dict=restore_leniently))
         if settings.max_atoms is not None:
             # The statistics take several batches of a system at once, which would set the peak of memory.
             sample, size = module.make_stat_input, settings.max_atoms

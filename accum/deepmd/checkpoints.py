@@ -47,7 +47,10 @@ def careful_saving(stock: Stock, addition: Callable[[], dict[str, Any]]) -> Iter
     save = framework.lib.save
     names = {name for name, _ in stock.inner.named_parameters()}
 
-    def checked_save(checkpoint: dict[str, Any], path: Any) -> None:
+    def checked_save(checkpoint: Any, path: Any) -> None:
+        if not isinstance(path, str | Path):  # ZeRO sends its state between ranks through `save`
+            save(checkpoint, path)
+            return
         for name, value in checkpoint["model"].items():
             if name in names and not np.isfinite(framework.numpy(value)).all():
                 raise NonFiniteError(

@@ -137,7 +137,9 @@ class Driver:
         pool = pool or Pool(batch.frames, sum(atoms), 1.0)
         for part, own in zip(parts, atoms, strict=True):
             per_atom = own * pool.frames / (pool.atoms * part.frames) if pool.atoms else 1.0
-            factor = self._terms[batch.task].weigh(part.labels, per_atom, pool.frames / part.frames)
+            factor = self._terms[batch.task].weigh(
+                self._stock.backend, part.labels, per_atom, pool.frames / part.frames
+            )
             weight = pool.weight * part.frames / pool.frames
             yield Share(part, weight, weight * per_atom, factor)
 

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|bad_alloc|ResourceExhausted|ALLOC_FAILED", re.I)
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|bad_alloc|ResourceExhausted|ALLOC_FAILED", re.I
+)
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -42,7 +44,7 @@ class Torch:
         return (tensor.float() if tensor.dtype == self.lib.bfloat16 else tensor).numpy()
 
     def concat(self, tensors: list[Any]) -> Any:
-        return self.lib.cat(tensors).detach()
+        return self.lib.cat(tensors).detach().requires_grad_(tensors[0].requires_grad)
 
     def rate_argument(self, rate: float) -> Any:
         return rate

@@ -47,7 +47,9 @@ def _check(backend: str, content: dict[str, Any], borrowed_model: bool) -> None:
     for section in ("model", "training"):
         if not isinstance(content.get(section), dict):
             near = schema.nearest(section, [name for name in map(str, content) if name != section], 0.7)
-            raise ConfigError(f"the section {section!r} is missing." + (f" Is {near!r} meant?" if near else ""))
+            raise ConfigError(
+                f"the section {section!r} is missing." + (f" Is {near!r} meant?" if near else "")
+            )
     training = content["training"]
     if "acc_freq" in training:
         training["acc_freq"] = as_count(training["acc_freq"])
@@ -62,8 +64,8 @@ def _check(backend: str, content: dict[str, Any], borrowed_model: bool) -> None:
     epochs = training.get("numb_epoch") or training.get("num_epoch_dict")
     if epochs:
         settings.batches_per_epoch_unit(ranks)
-    if (training.get("numb_steps") is None) == (not epochs):
-        raise ConfigError("training needs exactly one of numb_steps and numb_epoch.")
+    elif training.get("numb_steps") is None:
+        raise ConfigError("training needs numb_steps or numb_epoch.")
     for loss in full.get("loss_dict", {"": full.get("loss", {})}).values() if settings.weighs_terms else ():
         terms_of(backend, loss.get("type", "ener"), loss.get("loss_func"))
     for name in ("enable_ema", "zero_stage") if backend == "pd" else ():

@@ -28,7 +28,9 @@ def read(path: Path) -> list[dict[str, Any]]:
         except (KeyError, TypeError, ValueError):
             raise ConfigError(f"{path}, line {number}: not a record of accum's. Remove the line.") from None
         if version > FORMAT:
-            raise ConfigError(f"{path} has format {version}, and this accum reads up to {FORMAT}. Upgrade it.")
+            raise ConfigError(
+                f"{path} has format {version}, and this accum reads up to {FORMAT}. Upgrade it."
+            )
         records.append(record)
     return records
 

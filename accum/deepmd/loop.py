@@ -7,6 +7,7 @@ rest of the iteration inert.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -99,11 +100,15 @@ class Loop:
             if stock.rank == 0:
                 log.info(reporting.startup_line(stock, self.plan, self.position, self._index))
                 if self._displays and (redone := self._journal.start(self.position)):
-                    log.info("accum: dropped %d lines from after the checkpoint in %s.", redone, self._journal.path)
+                    log.info(
+                        "accum: dropped %d lines from after the checkpoint in %s.", redone, self._journal.path
+                    )
                 if self._board_freq and self.settings.max_grad_norm and stock.backend == "pt":
                     self._board = stack.enter_context(reporting.summary_writer(trainer.tensorboard_log_dir))
             total = self._index + self.plan.windows(self.position, self._index, self.plan.end)[0]
-            self._advance_bar = stack.enter_context(reporting.progress(total, self._index, "update", stock.rank == 0))
+            self._advance_bar = stack.enter_context(
+                reporting.progress(total, self._index, "update", stock.rank == 0)
+            )
             self._sigterm = stack.enter_context(signals.noting_sigterm())
             stack.enter_context(reporting.engine_log())
             takeover.install(self, stack)
@@ -172,7 +177,13 @@ class Loop:
         self._journal.write(self.position, self.driver.acc.counters, update, suggestion)
         if suggestion is not None:
             unit = "frames" if self.settings.weight == "frames" else "batches"
-            log.info("accum: the noise scale of %.3g %s suggests %s %d.", update.noise_scale, unit, name, suggestion)
+            log.info(
+                "accum: the noise scale of %.3g %s suggests %s %d.",
+                update.noise_scale,
+                unit,
+                name,
+                suggestion,
+            )
 
     def _errors(self) -> dict[str, Number]:
         """The window's errors, read from the device only if something will show them."""
@@ -182,11 +193,16 @@ class Loop:
         records = [record.on_host() for record in self.driver.records]
         if self.stock.ranks > 1 and self.display_due() and not averaged:
             records = [record for theirs in self.stock.framework.gather(records) for record in theirs]
-        return metrics.pool(records, self._task)
+        # Stock ends the run when it displays a NaN, which `nonfinite` has already dealt with.
+        finite = [record for record in records if math.isfinite(record.errors.get("rmse", 0.0))]
+        lost = dict.fromkeys(metrics.pool(records, self._task), Number(math.inf))
+        return metrics.pool(finite, self._task) or lost
 
     def _stop(self) -> None:
         if self.stock.ranks > 1:
             self.stock.framework.sum([0.0])  # a launcher kills all ranks once one exits: wait for the save
         if self.stock.rank == 0:
-            log.warning("accum: stopped by SIGTERM at %d of %d. Go on with --restart.", self.position, self.plan.end)
+            log.warning(
+                "accum: stopped by SIGTERM at %d of %d. Go on with --restart.", self.position, self.plan.end
+            )
         raise SystemExit(signals.EXIT_STATUS)

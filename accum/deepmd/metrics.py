@@ -37,7 +37,7 @@ def pool(records: Iterable[Record], task: str) -> dict[str, Number]:
     for record in records:
         for name, value in record.errors.items() if record.task == task else ():
             entry = sums.setdefault(name, [0.0, 0.0])
-            if not math.isnan(value):
+            if name == "rmse" or not math.isnan(value):  # the total has no label to miss
                 weight = record.atom_weight if _PER_ATOM.search(name) else record.weight
                 entry[0] += weight * (value * value if name.startswith("rmse") else value)
                 entry[1] += weight

@@ -53,6 +53,30 @@ def split(batch: Batch, max_atoms: int | None) -> Iterator[Batch]:
         yield Batch(batch.task, inputs, labels)
 
 
+class _Flag:
+    """A `find_*` label times a factor, for `pt`.
+
+    Its labels are float32, so there `prefactor * label` rounds the prefactor. The pieces add up to the
+    unsplit batch only if they round it in the same way, and apply the factor afterwards.
+    """
+
+    __array_ufunc__ = None  # have NumPy's numbers defer to __rmul__
+
+    def __init__(self, label: Any, factor: float) -> None:
+        self.label, self.factor = label, factor
+
+    def __bool__(self) -> bool:
+        return bool(self.label)
+
+    def __mul__(self, other: Any) -> _Flag:
+        if isinstance(other, _Flag):
+            return _Flag(self.label * other.label, self.factor * other.factor)
+        return _Flag(self.label * other, self.factor)
+
+    def __rmul__(self, prefactor: Any) -> float:
+        return float(prefactor * self.label) * self.factor
+
+
 class Terms(NamedTuple):
     """How one loss averages. Whatever is not named here averages over frames."""
 
@@ -66,12 +90,18 @@ class Terms(NamedTuple):
     masked: bool = True
     """Whether padding and excluded types are left out of the count of atoms."""
 
-    def weigh(self, labels: dict[str, Any], per_atom: float, summed: float) -> float:
+    def weigh(self, backend: str, labels: dict[str, Any], per_atom: float, summed: float) -> float:
         """Correct the terms in `labels`, and return the factor for the loss as a whole."""
-        for names, factor in ((self.per_atom, per_atom), (self.under_force, 1 / (per_atom or 1)), (self.summed, summed)):
+        for names, factor in (
+            (self.per_atom, per_atom),
+            (self.under_force, 1 / (per_atom or 1)),
+            (self.summed, summed),
+        ):
             for name in names:
                 if name in labels and factor != 1:
-                    labels[name] = float(labels[name]) * factor  # they come as float32
+                    labels[name] = (
+                        _Flag(labels[name], factor) if backend == "pt" else float(labels[name]) * factor
+                    )
         return summed if self.all_summed else 1.0
 
 

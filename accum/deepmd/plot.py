@@ -58,7 +58,9 @@ def read_run(where: str) -> Run:
         columns[name] = {r["position"]: r[name] for r in records if r.get(name) is not None}
     columns = {name: curve for name, curve in columns.items() if not all(map(math.isnan, curve.values()))}
     if not columns:
-        raise ConfigError(f"{where} has no rows in lcurve.out or {journal.NAME}. Name a training run's folder.")
+        raise ConfigError(
+            f"{where} has no rows in lcurve.out or {journal.NAME}. Name a training run's folder."
+        )
     return Run(where, columns, records[-1]["step_unit"] if records else None)
 
 
@@ -79,13 +81,21 @@ def draw(runs: list[Run]) -> Any:
     figure = Figure(figsize=(4 * across, 3 * down + 0.5), layout="constrained")
     axes = {title: figure.add_subplot(down, across, i + 1, title=title) for i, title in enumerate(titles)}
     units = {run.unit for run in runs}
-    unit = {"micro_batch": "micro-batches", "update": "updates"}.get(units.pop() or "") if len(units) == 1 else None
+    unit = (
+        {"micro_batch": "micro-batches", "update": "updates"}.get(units.pop() or "")
+        if len(units) == 1
+        else None
+    )
     legend = {}
     for i, run in enumerate(runs):
         for column, curve in run.columns.items():
             faint = "_trn" in column and column.replace("_trn", "_val") in run.columns
-            style = {"linestyle": "--", "alpha": 0.45} if faint else {"marker": "." if len(curve) < 30 else ""}
-            (line,) = axes[_panel(column)].plot(list(curve), list(curve.values()), color=f"C{i % 10}", **style)
+            style = (
+                {"linestyle": "--", "alpha": 0.45} if faint else {"marker": "." if len(curve) < 30 else ""}
+            )
+            (line,) = axes[_panel(column)].plot(
+                list(curve), list(curve.values()), color=f"C{i % 10}", **style
+            )
             legend[f"{run.name} (training)" if faint else run.name] = line
     for title, axis in axes.items():
         if title == _JOURNAL_PANELS["clipped"]:
@@ -94,14 +104,18 @@ def draw(runs: list[Run]) -> Any:
             axis.set_yscale("log")
         axis.set_xlabel(unit or "position in numb_steps")
         axis.grid(alpha=0.3)
-    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=min(len(legend), across + 1))
+    figure.legend(
+        legend.values(), legend.keys(), loc="outside lower center", ncols=min(len(legend), across + 1)
+    )
     return figure
 
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="accum plot", description=__doc__)
     parser.add_argument("runs", metavar="RUN", nargs="+", help="a run's folder, or its learning curve")
-    parser.add_argument("-o", "--output", default="accum.png", help="the picture to write (default: accum.png)")
+    parser.add_argument(
+        "-o", "--output", default="accum.png", help="the picture to write (default: accum.png)"
+    )
     flags = parser.parse_args(argv)
     figure = draw([read_run(run) for run in flags.runs])
     try:

@@ -43,7 +43,9 @@ def _extend_schema(argcheck: ModuleType) -> None:
     @functools.wraps(stock_arguments)
     def training_args(*args: Any, **kwargs: Any) -> Any:
         section = stock_arguments(*args, **kwargs)
-        doc = "Gradient accumulation by accum. With this key, even empty, `acc_freq` is exact on every backend."
+        doc = (
+            "Gradient accumulation by accum. With this key, even empty, `acc_freq` is exact on every backend."
+        )
         section.add_subfield(Argument("accum", dict, settings.arguments(), optional=True, doc=doc))
         return section
 

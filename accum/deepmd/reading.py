@@ -72,7 +72,9 @@ def _json(text: str) -> Any:
         containers = [item for item in level if isinstance(item, dict | list)]
         if not containers:
             return content
-        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+        level = [
+            child for item in containers for child in (item.values() if isinstance(item, dict) else item)
+        ]
     raise ConfigError(_TOO_DEEP)
 
 
@@ -136,6 +138,8 @@ def _yaml(text: str) -> Any:
         content = yaml.load(text, Loader)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        if "nesting depth" in str(error.problem):  # libyaml reads ahead, and may reach its own limit first
+            raise ConfigError(line + _TOO_DEEP) from None
         raise ConfigError(f"{line}not valid YAML ({error.problem}).") from None
     except ConfigError:
         raise

@@ -82,7 +82,9 @@ def write_gradient_norms(writer: Any, stock: Stock, update: Update, clip: float,
     if stock.zero_stage >= 2:
         return
     unclip = max(1.0, update.grad_norm / clip)
-    norms = {n: p.grad.norm().item() * unclip for n, p in stock.wrapper.named_parameters() if p.grad is not None}
+    norms = {
+        n: p.grad.norm().item() * unclip for n, p in stock.wrapper.named_parameters() if p.grad is not None
+    }
     writer.add_histogram(f"{task}/grad/param_norms", np.array(list(norms.values()), np.float32), at)
     for name in sorted(norms, key=norms.__getitem__, reverse=True)[:10]:
         writer.add_scalar(f"{task}/grad_top10/{name}", norms[name], at)

@@ -96,7 +96,9 @@ class Settings:
     @classmethod
     def of(cls, training: Mapping[str, Any]) -> Settings:
         """From the `training` section of an input."""
-        return cls.parse(training.get("acc_freq", 1), training.get("gradient_max_norm"), training.get("accum"))
+        return cls.parse(
+            training.get("acc_freq", 1), training.get("gradient_max_norm"), training.get("accum")
+        )
 
     @property
     def weighs_terms(self) -> bool:

@@ -70,7 +70,9 @@ def install(loop: Loop, stack: ExitStack) -> None:
         if validator is not None:
             replace(validator, should_run=functools.partial(_validation_due, loop, validator.should_run))
     if loop.settings.max_atoms is not None:
-        replace(loop.stock.inner, forward=functools.partial(_validate_in_pieces, loop, loop.stock.inner.forward))
+        replace(
+            loop.stock.inner, forward=functools.partial(_validate_in_pieces, loop, loop.stock.inner.forward)
+        )
 
 
 def _validation_due(loop: Loop, should_run: Callable[[int], bool], _: int) -> bool:
@@ -118,7 +120,9 @@ def _take_methods(loop: Loop, replace: Replace, saving: _Period) -> None:
         learning_rate=lambda _: loop.rate(loop.span) * loop.settings.lr_scale,
         _should_display=lambda _: loop.display_due(),
         _write_checkpoint=_careful(loop, trainer._write_checkpoint),
-        trainer_config=dataclasses.replace(trainer.trainer_config, start_step=loop.position, save_freq=saving),
+        trainer_config=dataclasses.replace(
+            trainer.trainer_config, start_step=loop.position, save_freq=saving
+        ),
     )
 
 

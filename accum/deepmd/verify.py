@@ -94,7 +94,9 @@ def _joined(framework: Framework, batches: list[Batch]) -> Batch:
 class Verifier:
     def __init__(self, trainer: Any, settings: Settings) -> None:
         self._stock = stock = Stock(trainer)
-        self._settings = dataclasses.replace(settings, max_grad_norm=None, nonfinite="raise", noise_scale=False)
+        self._settings = dataclasses.replace(
+            settings, max_grad_norm=None, nonfinite="raise", noise_scale=False
+        )
         self._params = list(stock.inner.parameters())
         self._gradient: NDArray[np.float64] = np.zeros(0)
         self._driver = Driver(stock, self._settings, lambda _: self._keep_gradient())
@@ -156,5 +158,7 @@ class Verifier:
         verdict = "OK" if error_ratio <= tolerance else "MISMATCH"
         print(f"  relative error of the gradient: {error_ratio:.1e} (limit {tolerance:.0e}): {verdict}")
         if verdict != "OK" and settings.weight == "equal":
-            print('  If the loss sums over frames, or their sizes differ, set "weight": "frames" in training.accum.')
+            print(
+                '  If the loss sums over frames, or their sizes differ, set "weight": "frames" in training.accum.'
+            )
         return verdict == "OK"

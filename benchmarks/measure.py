@@ -1,0 +1,176 @@
+"""One measurement, in one process or on each rank of a launch. `run.py` starts it, and it writes JSON."""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import gc
+import importlib
+import json
+import re
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from contenders import ACC_FREQ, SHAPES, SUITES, Window
+
+import accum
+
+# Rounds, and windows in each contender's turn.
+EFFORT = {"tiny": (150, 10), "many": (40, 2), "wide": (24, 1)}
+# Depth, width and acc_freq.
+SCALES = {
+    "base": (10, 320, ACC_FREQ),
+    "10 x tensors": (100, 320, ACC_FREQ),
+    "10 x parameters": (10, 1012, ACC_FREQ),
+    "10 x acc_freq": (10, 320, 10 * ACC_FREQ),
+}
+
+
+def interleave(suite: Any, windows: dict[str, Window], rounds: int, turn: int) -> dict[str, list[float]]:
+    """Seconds a window, for each contender in each round. The order is shuffled, alike on all ranks."""
+    times: dict[str, list[float]] = {name: [] for name in windows}
+    rng = np.random.default_rng(0)
+    for round_ in range(-2, rounds):
+        for name in rng.permutation(list(windows)):
+            if suite.ranks > 1:
+                suite.dist.barrier()
+            suite.synchronize()
+            start = time.perf_counter()
+            for _ in range(turn):
+                windows[name]()
+            suite.synchronize()
+            if round_ >= 0:
+                times[name].append((time.perf_counter() - start) / turn)
+    return times
+
+
+def host_synchronisations(suite: Any) -> dict[str, int]:
+    model = suite.wrap(suite.model(*SHAPES["many"]))
+    acc = accum.Accumulator(model, suite.optimizer(model), ACC_FREQ, max_grad_norm=1e-3)
+    counts = []
+    for x, y in suite.data(SHAPES["many"][1]) * 2:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            suite.torch.cuda.set_sync_debug_mode("warn")
+            with acc.micro_step() as step:
+                step.backward(suite.mse(model(x), y))
+            suite.torch.cuda.set_sync_debug_mode("default")
+        counts.append(sum("called a synchronizing" in str(w.message) for w in caught))
+    return {"inside a window": sum(counts[ACC_FREQ:-1]), "at the boundary": counts[-1]}
+
+
+def speed(suite: Any, effort: float, shapes: list[str]) -> dict[str, Any]:
+    result: dict[str, Any] = {"version": suite.version, "times": {}}
+    for shape in shapes:
+        size, (rounds, turn) = SHAPES[shape], EFFORT[shape]
+        windows = {
+            "by hand": suite.by_hand(*size),
+            "accum": suite.with_accum(*size),
+            "accum, noise_scale": suite.with_accum(*size, noise_scale=True),
+            "floor": suite.floor(*size),
+            **suite.peers(*size),
+        }
+        gc.collect()
+        result["times"][shape] = interleave(suite, windows, max(2, round(rounds * effort)), turn)
+    if suite.device == "cuda" and hasattr(suite, "torch"):
+        result["host synchronisations"] = host_synchronisations(suite)
+    return result
+
+
+def scaling(suite: Any, effort: float) -> dict[str, list[float]]:
+    windows = {name: suite.with_accum(*size) for name, size in SCALES.items()}
+    return interleave(suite, windows, max(2, round(10 * effort)), 1)
+
+
+def _resident(field: str) -> int:
+    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+
+
+def memory(suite: Any) -> dict[str, float]:
+    """The peak of resident memory, in gradients, for a model with its Adam state: 4 with no overhead."""
+    result, keep = {}, [suite.with_accum(*SHAPES["tiny"])]
+    suite.wrap = lambda model: model  # a wrapper's own buckets are not accum's
+    world = (
+        None
+        if suite.ranks == 1
+        else suite.dist.group.WORLD
+        if hasattr(suite, "torch")
+        else suite.dist.get_group()
+    )
+    for name, (depth, width, acc_freq) in SCALES.items():
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
+        before = _resident("VmRSS")
+        keep.append(suite.with_accum(depth, width, acc_freq, group=world))
+        Path("/proc/self/clear_refs").write_text("5")
+        keep[-1]()
+        result[name] = (_resident("VmHWM") - before) / (4 * depth * width * (width + 1))
+    return result
+
+
+def deepmd(backend: str, path: Path, effort: float) -> dict[str, list[float]]:
+    """Seconds a frame in stock's trainer and in a wrapped one, between the first and last fetch of a run."""
+    import accum.deepmd
+
+    entry = importlib.import_module(f"deepmd.{backend}.entrypoints.main")
+    trainers, stamps = {}, []
+    for name in ("stock", "accum"):
+        config = json.loads(path.read_text())
+        training = config["training"]
+        del training["validation_data"]
+        data = training["training_data"]
+        data["systems"] = [str(path.parent / system) for system in data["systems"]]
+        trainer = trainers[name] = entry.get_trainer(
+            entry.normalize(entry.update_deepmd_input(config, False))
+        )
+        trainer.num_steps, trainer.display_in_training = 2 * training["acc_freq"] + 1, False
+
+        def get_data(*args: Any, fetch: Any = trainer.get_data, **kwargs: Any) -> Any:
+            stamps.append(time.perf_counter())
+            return fetch(*args, **kwargs)
+
+        trainer.get_data = get_data
+    times: dict[str, list[float]] = {name: [] for name in trainers}
+    for round_ in range(-1, max(2, round((30 if backend == "pt" else 10) * effort))):
+        for name in sorted(trainers, reverse=bool(round_ % 2)):
+            if name == "accum":
+                accum.deepmd.wrap(trainers[name], training["acc_freq"])
+            stamps.clear()
+            trainers[name].run()
+            if round_ >= 0:
+                times[name].append((stamps[-1] - stamps[0]) / (len(stamps) - 1))
+    return times
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["speed", "scaling", "memory", "deepmd"])
+    parser.add_argument("framework", choices=list(SUITES))
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--effort", type=float, default=1.0)
+    parser.add_argument("--shapes", nargs="+", default=list(SHAPES))
+    parser.add_argument("--input", type=Path)
+    flags = parser.parse_args()
+    result: Any
+    if flags.what == "deepmd":
+        rank, result = 0, deepmd({"torch": "pt", "paddle": "pd"}[flags.framework], flags.input, flags.effort)
+    else:
+        suite = SUITES[flags.framework](flags.device)
+        if flags.what == "speed":
+            result = speed(suite, flags.effort, flags.shapes)
+        else:
+            result = scaling(suite, flags.effort) if flags.what == "scaling" else memory(suite)
+        rank = suite.rank
+        if suite.ranks > 1:
+            suite.dist.barrier()
+            if flags.framework == "torch":
+                suite.dist.destroy_process_group()
+    if rank == 0:
+        Path("result.json").write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,160 @@
+"""accum beside the hand-written loop and its peers: prints tables, and writes all figures as JSON."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import json
+import os
+import platform
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+HERE = Path(__file__).resolve().parent
+NAMES = {"torch": "PyTorch", "paddle": "Paddle"}
+TARGETS = {
+    ("torch", 1): {"tiny": 1.05, "many": 1.00, "wide": 1.00},
+    ("torch", 2): {"tiny": 1.15, "many": 0.95, "wide": 0.95},
+    ("paddle", 1): {"tiny": 1.00, "many": 0.95, "wide": 0.85},
+    ("paddle", 2): {"tiny": 1.10, "many": 0.90, "wide": 0.90},
+}
+PEERS = ("floor", "Accelerate", "Fabric", "grad_clip", "accum, overlap")
+
+
+def launcher(framework: str, ranks: int) -> list[str]:
+    if ranks == 1:
+        return [sys.executable]
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    if framework == "torch":
+        start = f"torch.distributed.run --nnodes 1 --master_addr 127.0.0.1 --master_port {port}"
+    else:
+        start = f"paddle.distributed.launch --master 127.0.0.1:{port} --host 127.0.0.1"
+    return [sys.executable, "-m", *start.split(), "--nproc_per_node", str(ranks)]
+
+
+def measure(what: str, framework: str, ranks: int, options: list[str]) -> Any:
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "NUM_WORKERS": "0"}
+    if what == "memory":
+        environment["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that what is freed leaves the resident set
+    with tempfile.TemporaryDirectory() as folder:
+        command = [*launcher(framework, ranks), str(HERE / "measure.py"), what, framework, *options]
+        done = subprocess.run(
+            command, cwd=folder, env=environment, capture_output=True, text=True, timeout=900
+        )
+        if done.returncode:
+            sys.exit(f"{' '.join(command)} failed:\n{(done.stdout + done.stderr)[-4000:]}")
+        return json.loads(Path(folder, "result.json").read_text())
+
+
+def ratio(times: dict[str, list[float]], top: str, bottom: str) -> tuple[float, float, float]:
+    """The median of the paired ratios, and its quartiles."""
+    middle, low, high = np.percentile(np.divide(times[top], times[bottom]), [50, 25, 75])
+    return middle, low, high
+
+
+def spread(figures: tuple[float, float, float]) -> str:
+    return "{:.2f} ({:.2f}-{:.2f})".format(*figures)
+
+
+def table(title: str, header: list[str], rows: list[list[str]]) -> None:
+    if rows:
+        print(f"\n{title}\n")
+        for row in (header, ["---"] * len(header), *rows):
+            print("| " + " | ".join(row) + " |")
+
+
+def report(results: list[dict[str, Any]]) -> None:
+    rows: dict[str, list[list[str]]] = {
+        what: [] for what in ("speed", "peers", "scaling", "memory", "deepmd", "syncs")
+    }
+    scales: list[str] = []
+    for entry in results:
+        framework, ranks, result = entry["framework"], entry["ranks"], entry["result"]
+        name = f"{NAMES[framework]}, {ranks} rank{'s' * (ranks > 1)}"
+        if entry["what"] == "speed":
+            for shape, times in result["times"].items():
+                figures, target = ratio(times, "accum", "by hand"), TARGETS[framework, ranks][shape]
+                verdict = f"{target:.2f} {'met' if round(figures[0], 2) <= target else 'MISSED'}"
+                noise = spread(ratio(times, "accum, noise_scale", "accum"))
+                rows["speed"].append(
+                    [name, shape, f"{np.median(times['by hand']) * 1e3:.2f}", spread(figures), verdict, noise]
+                )
+                rows["peers"].append(
+                    [name, shape, *(spread(ratio(times, "accum", p)) if p in times else "" for p in PEERS)]
+                )
+            if "host synchronisations" in result:
+                rows["syncs"].append([name, *map(str, result["host synchronisations"].values())])
+        elif entry["what"] == "deepmd":
+            rows["deepmd"].append(
+                [name, f"{np.median(result['stock']) * 1e3:.0f}", spread(ratio(result, "accum", "stock"))]
+            )
+        else:
+            scales = list(result)
+            timed = entry["what"] == "scaling"
+            rows[entry["what"]].append(
+                [name, *(f"{ratio(result, s, 'base')[0] if timed else result[s]:.1f}" for s in scales)]
+            )
+    header = ["", "model", "by hand (ms)", "accum / by hand", "target", "noise_scale on / off"]
+    table("Time a window: median of paired ratios (quartiles)", header, rows["speed"])
+    table("accum's time over that of each other contender", ["", "model", *PEERS], rows["peers"])
+    table("Host synchronisations", ["", "inside a window", "at the boundary"], rows["syncs"])
+    table("accum's time a window, over the base model's", ["", *scales], rows["scaling"])
+    table(
+        "Peak memory in gradients (weights, gradient and Adam's moments are 4)", ["", *scales], rows["memory"]
+    )
+    table("DeePMD-kit, time a frame", ["", "stock (ms)", "accum / stock"], rows["deepmd"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--frameworks", nargs="+", choices=list(NAMES), default=list(NAMES))
+    parser.add_argument("--ranks", nargs="+", type=int, choices=[1, 2], default=[1, 2])
+    parser.add_argument("--only", nargs="+", choices=["speed", "scaling", "memory", "deepmd"])
+    parser.add_argument(
+        "--shapes", nargs="+", choices=["tiny", "many", "wide"], default=["tiny", "many", "wide"]
+    )
+    parser.add_argument("--effort", type=float, default=1.0, help="a factor on the number of rounds")
+    parser.add_argument("--input", type=Path, default=HERE.parent.parent / "shared/inputs/water.json")
+    parser.add_argument("--output", type=Path, default=Path("runs/bench.json"))
+    flags = parser.parse_args()
+    options = ["--device", flags.device, "--effort", str(flags.effort), "--input", str(flags.input.resolve())]
+
+    jobs = []
+    for what in flags.only or ["speed", "scaling", "memory", "deepmd"]:
+        for framework in flags.frameworks:
+            if not importlib.util.find_spec(framework):
+                print(f"Leaving out {what} on {framework}, which is not installed.")
+            elif what == "deepmd" and not (flags.input.is_file() and importlib.util.find_spec("deepmd")):
+                print(f"Leaving out DeePMD-kit on {framework}: it needs deepmd-kit, and an input (--input).")
+            elif what == "memory" and flags.device == "cuda":
+                print(f"Leaving out memory on {framework}, which is measured on the CPU only.")
+            else:
+                jobs += [(what, framework, ranks) for ranks in ([1] if what == "deepmd" else flags.ranks)]
+    results = [
+        {
+            "what": w,
+            "framework": f,
+            "ranks": r,
+            "result": measure(w, f, r, [*options, "--shapes", *flags.shapes]),
+        }
+        for w, f, r in tqdm(jobs, unit="measurement", disable=None)
+    ]
+    report(results)
+    flags.output.parent.mkdir(parents=True, exist_ok=True)
+    machine = {"platform": platform.platform(), "cores": os.cpu_count(), "device": flags.device}
+    flags.output.write_text(json.dumps({**machine, "results": results}, indent=1))
+    print(f"\nWrote {flags.output}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,115 @@
+"""Real data: the main job, from each kind of installation, and memory."""
+
+import json
+import sys
+from pathlib import Path
+
+import launch
+import numpy as np
+import pytest
+
+from . import systems
+from .jobs import Job, call, load, merged, only, training
+
+SCRIPTS = Path(sys.executable).parent
+# Keeps malloc from handing memory back between frames, which otherwise takes a third of the time.
+FAST_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**31)}
+
+
+def water(shared):
+    text = (shared / "inputs" / "water.json").read_text()
+    return json.loads(text.replace("../data", str(shared / "data")))
+
+
+@pytest.mark.parametrize(
+    ("backend", "ranks", "source"), [("pd", 2, None), ("pd", 1, "git"), ("pt", 1, "wheel"), ("pt", 2, None)]
+)
+def test_water_trains_and_stock_accepts_the_result(shared, install, backend, ranks, source, tmp_path):
+    job, script, env = Job(backend, tmp_path / "run", water(shared)), SCRIPTS / "accum", dict(FAST_MALLOC)
+    if source:
+        env["PYTHONPATH"] = str(site := install(source))
+        script = site / "bin" / "accum"
+        assert launch.run([sys.executable, "-c", "import accum; print(accum)"], tmp_path, **env)[1].count(
+            str(site)
+        )
+    launcher = launch.launcher("paddle" if backend == "pd" else "torch", ranks) if ranks > 1 else []
+    command = [*launcher, script, f"--{backend}", "train", "input.json", "--skip-neighbor-stat"]
+    _, output = launch.run(command, job.folder, limit=400, **env)
+    assert f"effective batch {4 * ranks} frames" in output and "51 updates, final rate 1.06e-05" in output
+    assert job.saved() == [100, 200, 202] and job.lcurve()[-1, -1] < 2e-5
+    assert load(job.checkpoint())["accum"]["state"]["counters"]["updates"] == 51
+    dp, frozen = [SCRIPTS / "dp", f"--{backend}"], "frozen.json" if backend == "pd" else "frozen.pth"
+    launch.run([*dp, "freeze", "-o", frozen], job.folder)
+    _, output = launch.run(
+        [*dp, "test", "-m", frozen, "-s", shared / "data/water/data_3", "-n", 2], job.folder
+    )
+    error = float(
+        next(line for line in output.splitlines() if "Force  RMSE" in line).split(":")[-1].split()[0]
+    )
+    assert 0.5 < error < 0.9
+
+
+@only("pt")
+def test_verify_on_molecules_of_mixed_size(shared, backend, tmp_path, capsys):
+    text = (shared / "inputs" / "combustion.json").read_text().replace("../data", str(shared / "data"))
+    job = Job(backend, tmp_path, json.loads(text))
+    assert call("accum", backend, ["verify", "input.json", "--skip-neighbor-stat"], job.folder) == 0
+    assert "OK" in capsys.readouterr().out
+
+
+# A child's peak of memory starts at its parent's size, so this small process stands between.
+MEASURED = """
+import resource, subprocess, sys
+status = subprocess.call(sys.argv[1:])
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e6)
+sys.exit(status)
+"""
+# Gives each forward and backward pass only so many MB more than the process holds before the first.
+CAPPED = """
+import re, resource, sys, accum.cli
+from accum.deepmd.stock import Stock
+room, forward, limit = float(sys.argv.pop(1)) * 1e6, Stock.forward, []
+def capped(*arguments):
+    if not limit:
+        limit.append(int(re.search(r"VmData:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024 + int(room))
+        resource.setrlimit(resource.RLIMIT_DATA, (limit[0], resource.RLIM_INFINITY))
+    return forward(*arguments)
+Stock.forward = capped
+sys.exit(accum.cli.main())
+"""
+
+
+@only("pt", "pd")
+def test_16_frames_in_the_memory_of_one(shared, backend, tmp_path):
+    source = shared / "data" / "water" / "data_0"
+    frames = {
+        name: np.load(source / "set.000" / f"{name}.npy")[:16] for name in ("coord", "box", "energy", "force")
+    }
+    data = systems.write(tmp_path / "data", frames, np.loadtxt(source / "type.raw", int))
+    base = merged(
+        water(shared), training(numb_steps=2, acc_freq=1, validation_data=None, gradient_max_norm=None)
+    )
+    base = merged(base, {"model": {"type_map": ["A", "B"], "data_stat_nbatch": 1}})
+
+    def run(name, command, batch_size, **keys):
+        keys["training_data"] = {"systems": data, "batch_size": batch_size}
+        job = Job(backend, tmp_path / name, merged(base, {"training": keys}))
+        words = [sys.executable, "-c", MEASURED, *command, f"--{backend}", *job.arguments()]
+        job.status, job.output = launch.run(words, job.folder, check=False, MALLOC_MMAP_THRESHOLD_="65536")
+        job.megabytes = float(job.output.split()[-1])
+        return job
+
+    one, stock = run("one", [SCRIPTS / "dp"], 1), run("stock", [SCRIPTS / "dp"], 16)
+    split = run("split", [SCRIPTS / "accum"], 16, accum={"max_atoms": 192})
+    split.assert_matches(stock)
+    excess = stock.megabytes - one.megabytes
+    print(f"peak MB: one frame {one.megabytes:.0f}, stock {stock.megabytes:.0f}, split {split.megabytes:.0f}")
+    assert excess > 300 and split.megabytes - one.megabytes < excess / 8
+
+    auto = run("auto", [sys.executable, "-c", CAPPED, excess / 3], 16, accum={"max_atoms": "auto"})
+    assert auto.status == 0 and "out of memory on 16 frames" in auto.output, auto.output[-3000:]
+    auto.assert_matches(stock)
+    hopeless = run("hopeless", [sys.executable, "-c", CAPPED, 12], 2, accum={"max_atoms": "auto"})
+    assert hopeless.status == 1 and "One frame of 192 atoms does not fit" in hopeless.output, hopeless.output[
+        -3000:
+    ]
