@@ -16,9 +16,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-# The memory, in windows, is half the run so far within these bounds: the scale moves fast early in
+# The memory, in windows, is the run so far within these bounds: the scale moves fast early in
 # training and slowly later, when a longer memory makes the estimate steadier.
-_MEMORY = 100, 1000
+_MEMORY = 100, 2000
+_SIZE_DECAY = 0.9
+_SPIKE = 10.0
 
 
 @dataclass
@@ -31,6 +33,7 @@ class NoiseScale:
     weight: float = 0.0
     windows: float = 0.0
     seen: float = 0.0
+    size: float = 0.0  # W * |g_W|^2 of recent windows
 
     def observe(self, small: Sequence[tuple[float, float]], norm: float, weight: float) -> None:
         """Add a window: `small` has (b, |g_b|^2) for each small batch, `norm` is |g_W| and `weight` is W."""
@@ -39,13 +42,20 @@ class NoiseScale:
         excess = sum(b * (s - squares) for b, s in small)
         if not small or not math.isfinite(excess):
             return
+        size = weight * squares
+        if not size:
+            return
+        # Gradients shrink by orders of magnitude in training, so each window counts relative to those just
+        # before it. Its own size would bias the estimate, and is used only to tame a spike.
+        say = 1 / max(self.size or size, size / _SPIKE)
+        self.size = _SIZE_DECAY * (self.size or size) + (1 - _SIZE_DECAY) * size
         self.seen += 1
-        decay = 1 - 1 / min(max(self.seen / 2, _MEMORY[0]), _MEMORY[1])
-        self.excess = decay * self.excess + excess
-        self.leverage = decay * self.leverage + sum(1 - b / weight for b, _ in small)
-        self.large = decay * self.large + weight * squares
-        self.weight = decay * self.weight + weight
-        self.windows = decay * self.windows + 1
+        decay = 1 - 1 / min(max(self.seen, _MEMORY[0]), _MEMORY[1])
+        self.excess = decay * self.excess + say * excess
+        self.leverage = decay * self.leverage + say * sum(1 - b / weight for b, _ in small)
+        self.large = decay * self.large + say * size
+        self.weight = decay * self.weight + say * weight
+        self.windows = decay * self.windows + say
 
     def estimate(self) -> float | None:
         """The noise scale, or None while the signal cannot be told from the noise."""

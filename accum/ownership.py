@@ -61,7 +61,7 @@ class Claim:
         """A copy of the optimizer belongs to nobody."""
 
     def _rivals(self) -> set[Claim]:
-        return {vars(o).get(_MARK) for o in self._backend.guarded} - {None}  # type: ignore[return-value]
+        return {vars(o).get(_MARK) for o in self._backend.guarded} - {None}
 
     def check_available(self) -> None:
         if any(rival._window_open() for rival in self._rivals()):

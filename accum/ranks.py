@@ -162,7 +162,7 @@ class Overlapped(_Group):
         self._gain = 1.0
 
     def _agree_on_gain(self) -> bool:
-        """Bring every rank's sums to one gain, since the reducer adds them as they are. False if none has any."""
+        """Bring all ranks' sums to one gain, as the reducer just adds them. False if there are none."""
         sums, backend = self._sums, self._backend
         own = 0.0 if sums.gain is None else backend.read(sums.gain)
         sums.inspect()

@@ -153,7 +153,7 @@ class Sums:
             grads = self.gradients()
             if not backend.has_sparse(grads):
                 self.first_weight = weight
-                self.first_squares = backend.sum_squares(grads) / (self.gain * self.gain)
+                self.first_squares = backend.sum_squares(grads) / self.gain / self.gain
         self.loss = backend.add_loss(self.loss, loss, 1.0 if summed else weight)
 
     def watch(self) -> None:

@@ -133,9 +133,8 @@ def report(out: Path, picture: Path) -> None:
         force.plot(frames, rows["rmse_f_val"], label=name, **style)
         energy.semilogy(frames, rows["rmse_e_val"], **style)
         peak, last = json.loads((out / folder_of(name) / "peak.json").read_text()), rows[-1]
-        print(
-            f"| {name} | {last['rmse_f_val']:.3f} | {last['rmse_e_val']:.2e} | {last['lr']:.1e} | {peak:.0f} |"
-        )
+        errors = f"{last['rmse_f_val']:.3f} | {last['rmse_e_val']:.2e}"
+        print(f"| {name} | {errors} | {last['lr']:.1e} | {peak:.0f} |")
     force.set(xlabel="frames seen", title="Validation force RMSE (eV/Å)")
     energy.set(xlabel="frames seen", title="Validation energy RMSE (eV/atom)")
     force.legend()

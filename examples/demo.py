@@ -56,7 +56,7 @@ INPUT = {
         },
         "fitting_net": {"neuron": [16, 16], "seed": 1},
     },
-    "learning_rate": {"type": "exp", "start_lr": 0.01, "stop_lr": 0.001, "decay_steps": 20},
+    "learning_rate": {"type": "exp", "start_lr": 0.01, "stop_lr": 0.0005, "decay_steps": 20},
     "loss": {"type": "ener", "start_pref_e": 1, "limit_pref_e": 1, "start_pref_f": 100, "limit_pref_f": 100},
     "training": {
         "training_data": {"systems": ["../train"], "batch_size": 1},
@@ -66,7 +66,7 @@ INPUT = {
         "accum": {"noise_scale": True},
         "gradient_max_norm": 5.0,
         "seed": 1,
-        "disp_freq": 100,
+        "disp_freq": 60,
     },
 }  # fmt: skip
 
@@ -99,10 +99,8 @@ def main() -> None:
     on_both("train", out)
     curves = [np.genfromtxt(out / backend / "lcurve.out", names=True) for backend in BACKENDS]
     print("\nValidation force error (meV/Å)\n  frames  PyTorch   Paddle")
-    for torch_row, paddle_row in zip(*curves, strict=True):
-        print(
-            f"{torch_row['step']:8.0f} {1e3 * torch_row['rmse_f_val']:8.1f} {1e3 * paddle_row['rmse_f_val']:8.1f}"
-        )
+    for rows in zip(*curves, strict=True):
+        print(f"{rows[0]['step']:8.0f}", *(f"{1e3 * row['rmse_f_val']:8.1f}" for row in rows))
     for backend, text in zip(BACKENDS, on_both("verify", out), strict=True):
         print(f"\naccum --{backend} verify input.json\n{text}", end="")
 

@@ -26,7 +26,7 @@ def module(kit, forward, dtypes=None, **values):
 
 
 def net(kit, seed=0):
-    """A trunk with heads of equal (a, b) and unequal (c) size, a head that is never used, and a frozen part."""
+    """A trunk with heads of equal (a, b) and unequal (c) size, an unused head and a frozen part."""
 
     def forward(self, x, head):
         if head == "force":  # through double backward, and blind to the output's offset

@@ -33,7 +33,7 @@ def _join(tensors: list[Tensor]) -> Tensor:
 
 
 class PaddleWatch:
-    """Paddle's clearing bumps no version, so this watches the values and the address of one small gradient."""
+    """Paddle's clearing bumps no version, so this watches one small gradient's values and address."""
 
     def __init__(self, params: list[Tensor], grads: Grads, order: list[int]) -> None:
         self._used = [i for i, g in enumerate(grads) if g is not None]

@@ -115,6 +115,10 @@ class TorchBackend(TorchGradients):
             yield "overlap=True needs every trained parameter inside the DDP wrapper; move them, or drop it."
 
     def attach(self) -> None:
+        for params in self.params_by_optimizer():
+            for param in params:
+                if not param.requires_grad:  # a gradient left from before it froze would be applied for ever
+                    param.grad = None
         for wrapper in self._wrappers:
             # Both would otherwise happen, as collectives, in the first forward of a window.
             wrapper.reducer._rebuild_buckets()

@@ -38,9 +38,12 @@ class TorchWatch:
 
     def __init__(self, params: list[Tensor], grads: Grads) -> None:
         self._first = grads
-        self._param, self._grad = next(
-            ((p, g) for p, g in zip(params, grads, strict=True) if g is not None), (None, None)
-        )
+        self._param: Tensor = None
+        self._grad: Tensor = None
+        for param, grad in zip(params, grads, strict=True):
+            if grad is not None:
+                self._param, self._grad = param, grad
+                break
         self.empty = self._grad is None
         self._version = 0 if self._grad is None else self._grad._version
 

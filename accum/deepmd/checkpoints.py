@@ -1,4 +1,4 @@
-"""What accum adds to DeePMD-kit's checkpoints, where a restart goes on, and saving that a kill cannot spoil."""
+"""What accum adds to a checkpoint, where a restart goes on, and saving that a kill cannot spoil."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def resume_point(stock: Stock, step_unit: str) -> tuple[int, dict[str, Any] | No
 
 @contextmanager
 def careful_saving(stock: Stock, addition: Callable[[], dict[str, Any]]) -> Iterator[None]:
-    """While this is open, the framework's `save` checks the weights, adds accum's state and writes atomically."""
+    """Has the framework's `save` check the weights, add accum's state and write atomically."""
     framework = stock.framework
     save = framework.lib.save
     names = {name for name, _ in stock.inner.named_parameters()}

@@ -175,15 +175,9 @@ class Loop:
             name, batches = "global_acc_freq", self.settings.global_acc_freq
         suggestion = reporting.suggest_acc_freq(update, batches)
         self._journal.write(self.position, self.driver.acc.counters, update, suggestion)
-        if suggestion is not None:
+        if self.settings.noise_scale:
             unit = "frames" if self.settings.weight == "frames" else "batches"
-            log.info(
-                "accum: the noise scale of %.3g %s suggests %s %d.",
-                update.noise_scale,
-                unit,
-                name,
-                suggestion,
-            )
+            log.info(reporting.noise_line(update, unit, name, suggestion))
 
     def _errors(self) -> dict[str, Number]:
         """The window's errors, read from the device only if something will show them."""

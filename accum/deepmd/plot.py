@@ -1,4 +1,4 @@
-"""`accum plot`: the errors of `lcurve.out` and the records of `accum.jsonl`, for some runs, in one picture."""
+"""Draws the errors of lcurve.out and the records of accum.jsonl, for some runs, in one picture."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def read_run(where: str) -> Run:
     columns = read_lcurve(lcurve) if lcurve.is_file() else {}
     records = journal.read(log) if log.is_file() else []
     for name in _JOURNAL_PANELS if records else ():
-        columns[name] = {r["position"]: r[name] for r in records if r.get(name) is not None}
+        columns[name] = {r["position"]: math.nan if r.get(name) is None else r[name] for r in records}
     columns = {name: curve for name, curve in columns.items() if not all(map(math.isnan, curve.values()))}
     if not columns:
         raise ConfigError(
@@ -79,7 +79,9 @@ def draw(runs: list[Run]) -> Any:
     across = min(len(titles), 3 if len(titles) in (5, 6, 9) else 4)
     down = math.ceil(len(titles) / across)
     figure = Figure(figsize=(4 * across, 3 * down + 0.5), layout="constrained")
-    axes = {title: figure.add_subplot(down, across, i + 1, title=title) for i, title in enumerate(titles)}
+    axes: dict[str, Any] = {
+        title: figure.add_subplot(down, across, i + 1, title=title) for i, title in enumerate(titles)
+    }
     units = {run.unit for run in runs}
     unit = (
         {"micro_batch": "micro-batches", "update": "updates"}.get(units.pop() or "")

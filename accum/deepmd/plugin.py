@@ -103,8 +103,12 @@ def _hook_train(backend: str, module: ModuleType) -> None:
         if content is None:
             if not _asks_for_accum(flags.get("input_file", "")):
                 return stock_train(*args, **kwargs)
-            require_hooks(backend)
-            content = inputs.load(backend, flags)
+            try:
+                require_hooks(backend)
+                content = inputs.load(backend, flags)
+            except ConfigError as error:
+                print(f"accum: error: {error}", file=sys.stderr)
+                raise SystemExit(2) from None
         reader = sys.modules["deepmd.dpmodel.train.entrypoint"] if backend == "pt_expt" else module
         require(reader, "j_loader", "training entry point")
         with using(content), replaced(reader, j_loader=lambda _: content), building.process_group(backend):

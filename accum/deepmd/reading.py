@@ -89,7 +89,7 @@ def _explain(text: str, error: json.JSONDecodeError) -> str:
 
 
 def _measure(events: Any) -> None:
-    """Refuse a document that is too deep or too large once its aliases are expanded, without expanding them."""
+    """Refuse a document that its aliases would make too deep or too large, without expanding them."""
     import yaml
 
     anchors: dict[str, tuple[int, int]] = {}

@@ -40,6 +40,13 @@ def suggest_acc_freq(update: Update, batches: int) -> int | None:
     return max(1, round(update.noise_scale * batches / update.weight))
 
 
+def noise_line(update: Update, unit: str, key: str, suggestion: int | None) -> str:
+    if suggestion is None:
+        return f"accum: no noise scale yet. If that lasts, the batch is too small to measure it: raise {key}."
+    line = f"accum: the noise scale of {update.noise_scale:.3g} {unit} suggests {key} {suggestion}."
+    return line + (" It is rough until about 1000 updates." if update.index < 1000 else "")
+
+
 @contextmanager
 def engine_log() -> Iterator[None]:
     """Send the engine's warnings wherever DeePMD-kit's go."""

@@ -79,7 +79,7 @@ class Stock:
 
         if __version__ != TESTED_VERSION:
             log.warning(
-                "accum is tested with DeePMD-kit %s, not %s. `accum verify` checks the gradient on your input.",
+                "accum is tested with DeePMD-kit %s, not %s. Check your input with `accum verify`.",
                 TESTED_VERSION,
                 __version__,
             )

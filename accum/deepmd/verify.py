@@ -159,6 +159,6 @@ class Verifier:
         print(f"  relative error of the gradient: {error_ratio:.1e} (limit {tolerance:.0e}): {verdict}")
         if verdict != "OK" and settings.weight == "equal":
             print(
-                '  If the loss sums over frames, or their sizes differ, set "weight": "frames" in training.accum.'
+                '  If the loss sums over frames or their sizes differ, set training.accum.weight to "frames".'
             )
         return verdict == "OK"

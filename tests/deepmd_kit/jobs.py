@@ -23,18 +23,40 @@ DPA1 = {**SE_A, "type_one_side": False, "type": "dpa1", "sel": 6, "attn": 4, "at
 DPA2 = {
     "type": "dpa2",
     "repinit": {"rcut": 3.5, "rcut_smth": 0.5, "nsel": 6, "neuron": [3, 6], "axis_neuron": 2, "tebd_dim": 2},
-    "repformer": {"rcut": 3.0, "rcut_smth": 0.5, "nsel": 5, "nlayers": 1, "g1_dim": 4, "g2_dim": 4,
-                  "attn2_hidden": 2, "attn2_nhead": 1, "attn1_hidden": 2, "attn1_nhead": 1, "axis_neuron": 2},
-}  # fmt: skip
+    "repformer": {
+        "rcut": 3.0,
+        "rcut_smth": 0.5,
+        "nsel": 5,
+        "nlayers": 1,
+        "g1_dim": 4,
+        "g2_dim": 4,
+        "attn2_hidden": 2,
+        "attn2_nhead": 1,
+        "attn1_hidden": 2,
+        "attn1_nhead": 1,
+        "axis_neuron": 2,
+    },
+}
 DPA3 = {
     "type": "dpa3",
-    "repflow": {"n_dim": 4, "e_dim": 4, "a_dim": 2, "nlayers": 1, "e_rcut": 3.5, "e_rcut_smth": 0.5, "e_sel": 6,
-                "a_rcut": 3.0, "a_rcut_smth": 0.5, "a_sel": 5, "axis_neuron": 2},
-}  # fmt: skip
+    "repflow": {
+        "n_dim": 4,
+        "e_dim": 4,
+        "a_dim": 2,
+        "nlayers": 1,
+        "e_rcut": 3.5,
+        "e_rcut_smth": 0.5,
+        "e_sel": 6,
+        "a_rcut": 3.0,
+        "a_rcut_smth": 0.5,
+        "a_sel": 5,
+        "axis_neuron": 2,
+    },
+}
 
 
 def merged(base, changes):
-    """`base` with nested `changes`. None removes a key, and a section that names its type replaces the old."""
+    """`base` with nested `changes`. None removes a key; a section that names its type replaces the old."""
     result = copy.deepcopy(base)
     for key, value in changes.items():
         if value is None:

@@ -10,10 +10,20 @@ _GRID = np.array([(x, y, z) for x in (0, 1.6) for y in (0, 1.6) for z in (0, 1.6
 def frames(count=4, seed=0):
     rng = np.random.default_rng(seed)
     shapes = {
-        "energy": 1, "force": 3 * ATOMS, "virial": 9, "atom_ener": ATOMS, "dipole": 3, "atom_dipole": 3 * ATOMS,
-        "dos": 3, "atom_dos": 3 * ATOMS, "gap": 2, "spin": 3 * ATOMS, "force_mag": 3 * ATOMS,
-        "drdq": 3 * ATOMS * 2, "atom_population": 2 * ATOMS,
-    }  # fmt: skip
+        "energy": 1,
+        "force": 3 * ATOMS,
+        "virial": 9,
+        "atom_ener": ATOMS,
+        "dipole": 3,
+        "atom_dipole": 3 * ATOMS,
+        "dos": 3,
+        "atom_dos": 3 * ATOMS,
+        "gap": 2,
+        "spin": 3 * ATOMS,
+        "force_mag": 3 * ATOMS,
+        "drdq": 3 * ATOMS * 2,
+        "atom_population": 2 * ATOMS,
+    }
     return {
         "coord": (_GRID[:ATOMS] + rng.normal(0, 0.2, (count, ATOMS, 3))).reshape(count, -1),
         "box": np.tile(np.eye(3).ravel() * 4.5, (count, 1)),

@@ -110,6 +110,25 @@ def test_a_large_batch_input_runs_unchanged_in_updates(bench, name):
     assert ours.saved() == stock.saved()
 
 
+@only("pt")
+def test_losses_that_cannot_be_split_still_accumulate_as_more_gpus_do(bench):
+    bench.change(fitting("population", {"type": "population"}))
+    bench.accum(by_updates(2, 4)).assert_matches(bench.stock())
+
+
+@only("pt")
+def test_dpa4_with_a_loss_that_draws_noise(bench):
+    small = {"sel": 8, "rcut": 3.5, "channels": 4, "n_radial": 3, "n_blocks": 1, "lmax": 1, **FLOAT64}
+    model = {
+        "type": "dpa4",
+        "type_map": ["A", "B"],
+        "descriptor": small,
+        "fitting_net": {"neuron": [4], **FLOAT64},
+    }
+    bench.change({"model": model, "loss": {"type": "dens"}}, training(numb_steps=2))
+    bench.accum().assert_matches(bench.stock())
+
+
 @cases(SUMMING)
 def test_weight_frames_is_one_batch_even_if_the_loss_sums(bench, name):
     bench.change(SUMMING[name][1])

@@ -142,6 +142,8 @@ def test_plain_dp_uses_accum_only_with_the_key(bench):
     dp = Path(sys.executable).with_name("dp")
     launch.run([dp, f"--{bench.backend}", *job.arguments(*bench.start)], job.folder)
     job.assert_matches(stock)
+    with pytest.raises(SystemExit, match="2"):
+        bench.job(by_updates(0)).run("dp")
     assert not (stock.folder / "accum.jsonl").exists() and "accum" not in load(stock.checkpoint())
 
 

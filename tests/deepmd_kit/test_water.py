@@ -71,7 +71,8 @@ from accum.deepmd.stock import Stock
 room, forward, limit = float(sys.argv.pop(1)) * 1e6, Stock.forward, []
 def capped(*arguments):
     if not limit:
-        limit.append(int(re.search(r"VmData:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024 + int(room))
+        held = int(re.search(r"VmData:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+        limit.append(held + int(room))
         resource.setrlimit(resource.RLIMIT_DATA, (limit[0], resource.RLIM_INFINITY))
     return forward(*arguments)
 Stock.forward = capped

@@ -45,7 +45,7 @@ def test_a_budget_needs_plain_weights(kit):
         Line(kit, budget=4).push(1, kit.tensor(1))
 
 
-def regression(kit, sizes, seed=0, windows=300, wrap=None, dimensions=20):
+def regression(kit, sizes, seed=0, windows=2000, wrap=None, dimensions=20):
     """Least squares at a fixed point, with x ~ N(0, I), an error of norm 1 and label noise of variance 1.
 
     One sample's gradient has a mean of norm 1 and a total variance of (d + 1) + d.
@@ -81,3 +81,11 @@ def test_the_noise_scale_by_hand_and_past_a_skipped_window(kit):
     # |g_1|^2 = 25 and |g_2|^2 = 16, so S = (25 - 16) / (1 - 1/2) = 18 and |G|^2 = 16 - 18 / 2 = 7.
     assert line.push_all([5, 3])[-1].noise_scale == pytest.approx(18 / 7)
     assert Line(kit, noise_scale=True).push(1).noise_scale is None
+
+
+def test_the_noise_scale_follows_a_gradient_that_shrinks(kit):
+    line = Line(kit, acc_freq=2, noise_scale=True)
+    line.push_all([1e3, 1e3])  # huge, and free of noise
+    for _ in range(400):
+        update = line.push_all([5, 3])[-1]
+    assert update.noise_scale == pytest.approx(18 / 7, rel=0.1)

@@ -276,6 +276,6 @@ def check_a_ramp_and_the_rates(kit):
 
 
 def check_the_noise_scale(kit):
-    ratio = regression(kit, [8, 32], seed=kit.rank, windows=150, wrap=kit.wrap)
+    ratio = regression(kit, [8, 32], seed=kit.rank, windows=600, wrap=kit.wrap)
     assert_same_on_all_ranks(kit, [ratio])
     assert ratio == pytest.approx(1, abs=0.1)
