@@ -37,7 +37,7 @@ def check_weight(backend: Backend, weight: Any, budgeted: bool) -> Scalar:
 def check_loss(backend: Backend, loss: Any, needs_graph: bool) -> None:
     if not backend.is_tensor(loss):
         raise UsageError(f"loss is a {type(loss).__name__}; pass the {backend.name} tensor, not its value.")
-    if loss.ndim and math.prod(loss.shape) != 1:
+    if math.prod(loss.shape) != 1:
         raise UsageError(
             f"loss has the shape {list(loss.shape)}, but must be a scalar. Pass loss.mean(), "
             'or loss.sum() with reduction="sum".'

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from . import handshake, normalize, wire
 from .backends.base import Backend, Collective, Grads, Link, Scalar, Tensor
-from .buckets import plan_buckets
+from .buckets import Bucket, plan_buckets
 from .errors import UsageError
 from .sums import Fault, Sums
 from .wire import Message, Report
@@ -103,6 +103,7 @@ class Replicas(_Group):
 
     def adapt(self) -> None:
         self._buckets = plan_buckets(self._backend.specs)
+        self._riders = set(self._buckets[0].indices)
         self._link.reset()
 
     def pool(self, running: bool, closed: int) -> Pooled:
@@ -111,11 +112,10 @@ class Replicas(_Group):
         report = self._sums.report(running, closed, grads)
         if report.fault or not report.weight:
             grads = [None] * len(grads)
-        factor = 1 / (report.gain or 1.0)
         message = self._encode(report, [g is not None for g in grads])
         if self._custom is None:
             head, *rest = self._buckets
-            flat = link.pack(head, grads, factor, message)
+            flat = link.pack(head, grads, 1 / (report.gain or 1.0), message)
             link.allreduce([flat])
             tail = link.unpack(head, flat, grads)
             assert tail is not None
@@ -124,18 +124,25 @@ class Replicas(_Group):
             # A user's collective may compress, so it carries gradients only.
             rest = self._buckets
             reports, used = self._decode(link.sum(message))
-        if worth_reducing(reports):
-            needed = [bucket for bucket in rest if any(used[i] for i in bucket.indices)]
-            # One bucket at a time bounds the copies; a user's collective gets them all in one call.
-            for batch in [needed] if self._custom and needed else [[bucket] for bucket in needed]:
-                flats = [link.pack(bucket, grads, factor, None) for bucket in batch]
-                (self._custom or link.allreduce)(flats)
-                for bucket, flat in zip(batch, flats, strict=True):
-                    link.unpack(bucket, flat, grads)
+        gain = 1.0
+        if worth_reducing(reports) and (rest := [b for b in rest if any(used[i] for i in b.indices)]):
+            # The ranks now know each other's gains. Where those agree, the large tensors need no pass.
+            gain = min(r.gain for r in reports if r.gain)
+            if self._custom is None:
+                self._backend.scale([g if i in self._riders else None for i, g in enumerate(grads)], gain)
+            self._reduce(rest, grads, gain / (report.gain or gain))
         self._share_buffers(reports)
         if not all(used):
             grads = [g if is_used else None for g, is_used in zip(grads, used, strict=True)]
-        return Pooled(reports, grads, self._divisor)
+        return Pooled(reports, grads, self._divisor / gain)
+
+    def _reduce(self, buckets: list[Bucket], grads: Grads, factor: float) -> None:
+        link = self._link
+        for batch in [[bucket] for bucket in buckets] if link.copies and not self._custom else [buckets]:
+            flats = [link.pack(bucket, grads, factor, None) for bucket in batch]
+            (self._custom or link.allreduce)(flats)
+            for bucket, flat in zip(batch, flats, strict=True):
+                link.unpack(bucket, flat, grads)
 
 
 class Overlapped(_Group):

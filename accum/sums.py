@@ -129,10 +129,9 @@ class Sums:
         self.span = span
 
     def rescale(self, ratio: Scalar) -> None:
+        """Change the gain. A backward pass must follow, after which the watch is renewed."""
         self._backend.scale(self.gradients(), ratio)
         self.gain = self.gain * ratio
-        if self._watch is not None:
-            self._watch.mark()
 
     def add(self, loss: Tensor, weight: Scalar, summed: bool, factor: Scalar, reduced: bool = False) -> None:
         """Book the backward pass that has just run. `reduced`: the other ranks' gradients are in it."""

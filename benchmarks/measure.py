@@ -19,7 +19,7 @@ from contenders import ACC_FREQ, SHAPES, SUITES, Window
 import accum
 
 # Rounds, and windows in each contender's turn.
-EFFORT = {"tiny": (150, 10), "many": (40, 2), "wide": (24, 1)}
+EFFORT = {"tiny": (100, 10), "many": (70, 1), "wide": (24, 1)}
 # Depth, width and acc_freq.
 SCALES = {
     "base": (10, 320, ACC_FREQ),
@@ -82,7 +82,7 @@ def speed(suite: Any, effort: float, shapes: list[str]) -> dict[str, Any]:
 
 def scaling(suite: Any, effort: float) -> dict[str, list[float]]:
     windows = {name: suite.with_accum(*size) for name, size in SCALES.items()}
-    return interleave(suite, windows, max(2, round(10 * effort)), 1)
+    return interleave(suite, windows, max(2, round(5 * effort)), 1)
 
 
 def _resident(field: str) -> int:
@@ -134,7 +134,7 @@ def deepmd(backend: str, path: Path, effort: float) -> dict[str, list[float]]:
 
         trainer.get_data = get_data
     times: dict[str, list[float]] = {name: [] for name in trainers}
-    for round_ in range(-1, max(2, round((30 if backend == "pt" else 10) * effort))):
+    for round_ in range(-1, max(2, round((30 if backend == "pt" else 8) * effort))):
         for name in sorted(trainers, reverse=bool(round_ % 2)):
             if name == "accum":
                 accum.deepmd.wrap(trainers[name], training["acc_freq"])

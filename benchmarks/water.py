@@ -119,8 +119,8 @@ def folder_of(name: str) -> str:
 def report(out: Path, picture: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
-    force, energy = figure.subplots(1, 2)
+    figure = Figure(figsize=(11, 3.4), layout="constrained")
+    force, energy, rate = figure.subplots(1, 3)
     styles = [{"color": "0.75", "lw": 6}, {"color": "C0"}, {"color": "C2", "ls": "", "marker": "o", "ms": 4}]
     print(
         "| Run | Force RMSE (eV/Å) | Energy RMSE (eV/atom) | Final rate | Peak memory (MB) |\n"
@@ -132,11 +132,13 @@ def report(out: Path, picture: Path) -> None:
         frames = rows["step"] * batch_size
         force.plot(frames, rows["rmse_f_val"], label=name, **style)
         energy.semilogy(frames, rows["rmse_e_val"], **style)
+        rate.semilogy(frames, rows["lr"], **style)
         peak, last = json.loads((out / folder_of(name) / "peak.json").read_text()), rows[-1]
         errors = f"{last['rmse_f_val']:.3f} | {last['rmse_e_val']:.2e}"
         print(f"| {name} | {errors} | {last['lr']:.1e} | {peak:.0f} |")
     force.set(xlabel="frames seen", title="Validation force RMSE (eV/Å)")
     energy.set(xlabel="frames seen", title="Validation energy RMSE (eV/atom)")
+    rate.set(xlabel="frames seen", title="Learning rate")
     force.legend()
     figure.savefig(picture, dpi=110)
 

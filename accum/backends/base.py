@@ -21,6 +21,8 @@ class Link(Protocol):
 
     rank: int
     size: int
+    copies: bool
+    """Whether `allreduce` copies what it is given, so that it should get one bucket at a time."""
 
     def reset(self) -> None:
         """Drop whatever was kept for the buckets of an earlier plan."""

@@ -6,78 +6,86 @@ added to a float64 tensor, which Paddle 2.6 does in float32.
 
 from __future__ import annotations
 
+import functools
+import math
 from typing import Any
 
 import paddle
 
 from ..buckets import Spec, plan_norm
 from .base import Grads, Scalar, Tensor, Watch
+from .paddle_ops import Ops, choose
 
 # Paddle's float32 sums drift by 2e-6 or more over long runs of like values, and `norm` by over 1%.
 # Two levels of rows this short stay within 5e-7.
 _ROW = 64
+_SHORT = 1024  # and so does a plain sum of this many
 _WITNESS = 4096
+_FLOAT64 = paddle.float64
 
 
-def _rows(flat: Tensor) -> list[Tensor]:
+def _rows(ops: Ops, flat: Tensor) -> list[Tensor]:
     """`flat` as a matrix of whole rows, and a shorter row for what is left."""
     size = flat.shape[0]
     whole = size // _ROW * _ROW
     if whole in (0, size):
-        return [flat.reshape([-1, min(size, _ROW)])]
-    return [flat[:whole].reshape([-1, _ROW]), flat[whole:].reshape([1, -1])]
+        return [ops.reshape(flat, [-1, min(size, _ROW)])]
+    return [ops.reshape(flat[:whole], [-1, _ROW]), ops.reshape(flat[whole:], [1, -1])]
 
 
-def _join(tensors: list[Tensor]) -> Tensor:
-    return tensors[0] if len(tensors) == 1 else paddle.concat(tensors)
+def _join(ops: Ops, tensors: list[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else ops.concat(tensors, 0)
 
 
 class PaddleWatch:
-    """Paddle's clearing bumps no version, so this watches one small gradient's values and address."""
+    """Paddle's clearing bumps no version, so this watches one small gradient's values and address.
 
-    def __init__(self, params: list[Tensor], grads: Grads, order: list[int]) -> None:
+    The values are added to a balance after each backward pass and taken off before the next, which leaves
+    exactly 0 unless someone has changed them in between.
+    """
+
+    def __init__(self, ops: Ops, params: list[Tensor], grads: Grads, order: list[int]) -> None:
+        self._ops = ops
         self._used = [i for i, g in enumerate(grads) if g is not None]
-        dense = (i for i in order if grads[i] is not None and not grads[i].is_selected_rows())
-        index = next(dense, None)
-        self.empty = index is None
-        self._param = None if index is None else params[index]
-        self._drift: Tensor = None
-        self._address = 0
-        if self._param is not None:
-            grad = self._param.grad
-            self._address = grad.data_ptr() if grad.is_contiguous() else 0
-            self._values = self._sample().clone()
+        self._param: Tensor = None
+        for i in order:
+            if grads[i] is not None and not grads[i].is_selected_rows():
+                self._param = params[i]
+                self._address = grads[i].data_ptr() if grads[i].is_contiguous() else 0
+                self._view = self._sample()
+                self._balance, self._marked = self._view.clone(), True
+                break
+        self.empty = self._param is None
 
     def _sample(self) -> Tensor:
-        grad = self._param.grad.detach()  # type: ignore[union-attr]
-        return grad if grad.size <= _WITNESS else grad.reshape([-1])[:_WITNESS]
+        grad = self._param.grad.detach()
+        return grad if math.prod(grad.shape) <= _WITNESS else grad.reshape([-1])[:_WITNESS]
 
     def mark(self) -> bool:
-        if self._param is None:
-            return True
-        self._values = self._sample().clone()
+        self._ops.add_(self._balance, self._view if self._address else self._sample())
+        self._marked = True
         # A gradient that was cleared to zeros is replaced by the next backward, not added to.
         return not self._address or self._address == self._param.grad.data_ptr()
 
     def intact(self) -> bool:
-        if self._param is None:
-            return True
         if self._param.grad is None:
             return False
-        drift = (self._sample() - self._values).abs()
-        self._drift = drift if self._drift is None else self._drift + drift
+        if self._marked:
+            self._ops.subtract_(self._balance, self._view if self._address else self._sample())
+            self._marked = False
         return True
 
     def intact_at_boundary(self, grads: Grads) -> bool:
         if not self.intact() or [1 for i in self._used if grads[i] is None]:
             return False
-        return self._drift is None or not (self._drift.numpy() > 0).any()
+        return not self._ops.squared_l2_norm(self._balance).item() > 0
 
 
 class PaddleGradients:
     def __init__(self) -> None:
         self.params: list[Tensor] = []
         self.specs: list[Spec] = []
+        self.ops = choose()
         self._seed_key: object = None
         self._seed: Tensor = None
 
@@ -90,7 +98,8 @@ class PaddleGradients:
     def set_params(self, params: list[Tensor]) -> None:
         self.params = params
         self.specs = [self.spec(p) for p in params]
-        self._norm_groups = [g for g in plan_norm(self.specs) if any(self.specs[i].numel for i in g)]
+        sizes = {group: sum(self.specs[i].numel for i in group) for group in plan_norm(self.specs)}
+        self._norm_groups = [(group, size <= _SHORT) for group, size in sizes.items() if size]
         self._by_size = sorted((i for i, s in enumerate(self.specs) if s.numel), key=lambda i: params[i].size)
 
     def is_tensor(self, value: object) -> bool:
@@ -98,8 +107,8 @@ class PaddleGradients:
 
     def to_scalar(self, tensor: Tensor) -> Scalar:
         value = tensor.detach()
-        value = value.clone() if value.dtype == paddle.float64 else value.cast("float64")
-        return value.reshape([]) if value.ndim else value
+        value = value.clone() if value.dtype == _FLOAT64 else self.ops.cast(value, _FLOAT64)
+        return value.reshape([]) if value.shape else value
 
     def read(self, scalar: Scalar) -> float:
         return scalar.item() if isinstance(scalar, paddle.Tensor) else scalar
@@ -116,14 +125,14 @@ class PaddleGradients:
     def add_loss(self, total: Scalar | None, loss: Tensor, factor: Scalar) -> Scalar:
         term = self.to_scalar(loss)
         if type(factor) is not float or factor != 1:
-            term = term * factor
-        return term if total is None else term + self._as_scalar(total)
+            term = self.ops.scale_(term, factor, 0.0, True) if type(factor) is float else term * factor
+        return term if total is None else self.ops.add_(term, self._as_scalar(total))
 
     def backward(self, loss: Tensor, seed: Scalar) -> None:
         if type(seed) is not float:
             loss.backward(seed.cast(loss.dtype).reshape(loss.shape))
             return
-        key = (seed, loss.dtype, loss.ndim)
+        key = (seed, loss.dtype, loss.shape)
         if key != self._seed_key:
             self._seed_key, self._seed = key, paddle.full(loss.shape, seed, "float64").cast(loss.dtype)
         loss.backward(self._seed)
@@ -173,12 +182,11 @@ class PaddleGradients:
         for i, grad in enumerate(grads):
             if grad is not None:
                 term = self._times(self.copy(grad, i), factor)
-                sums[i] = term if sums[i] is None else sums[i].add_(term)
+                sums[i] = term if sums[i] is None else self.ops.add_(sums[i], term)
 
-    @staticmethod
-    def _times(tensor: Tensor, factor: Scalar) -> Tensor:
+    def _times(self, tensor: Tensor, factor: Scalar) -> Tensor:
         if type(factor) is float:
-            return tensor.scale_(factor)
+            return self.ops.scale_(tensor, factor, 0.0, True)
         paddle.assign(tensor * factor.cast(tensor.dtype), tensor)
         return tensor
 
@@ -189,18 +197,26 @@ class PaddleGradients:
                     self._times(grad, factor)
 
     def sum_squares(self, grads: Grads) -> Scalar:
-        parts: dict[Any, list[Tensor]] = {}
+        ops = self.ops
+        parts: list[Tensor] = []
+        long: dict[Any, list[Tensor]] = {}
         with paddle.no_grad():
-            for indices in self._norm_groups:
+            for indices, short in self._norm_groups:
                 present = [g for g in map(grads.__getitem__, indices) if g is not None]
-                if present:
-                    dots = [paddle.dot(rows, rows) for rows in _rows(_join(present).reshape([-1]))]
-                    parts.setdefault(present[0].dtype, []).extend(d.reshape([-1]) for d in dots)
-            total = None
-            for dots in parts.values():
-                sums = _join([rows.sum(axis=1) for rows in _rows(_join(dots))]).cast("float64").sum()
-                total = sums if total is None else total + sums
-        return 0.0 if total is None else total
+                if present and short:
+                    parts.append(ops.squared_l2_norm(_join(ops, present)))
+                elif present:
+                    dots = (
+                        ops.dot(rows, rows) for rows in _rows(ops, ops.reshape(_join(ops, present), [-1]))
+                    )
+                    long.setdefault(present[0].dtype, []).extend(ops.reshape(d, [-1]) for d in dots)
+            for partial in long.values():
+                sums = _join(ops, [rows.sum(axis=1) for rows in _rows(ops, _join(ops, partial))])
+                parts.append(ops.cast(sums, _FLOAT64).sum(keepdim=True))
+            if not parts:
+                return 0.0
+            wide = [part if part.dtype == _FLOAT64 else ops.cast(part, _FLOAT64) for part in parts]
+            return ops.reshape(functools.reduce(ops.add_, wide), [])
 
     def max_abs(self, grads: Grads) -> list[float]:
         # Paddle's max can pass over a NaN.
@@ -212,4 +228,4 @@ class PaddleGradients:
             ]
 
     def watch(self) -> Watch:
-        return PaddleWatch(self.params, self.gradients(), self._by_size)
+        return PaddleWatch(self.ops, self.params, self.gradients(), self._by_size)

@@ -14,6 +14,7 @@ from ..errors import ConfigError
 from ..wire import Message
 from .base import Grads, Tensor
 from .paddle_grads import PaddleGradients
+from .paddle_ops import Ops
 
 _CARRIED_AS = {
     "float16": "float32",
@@ -49,6 +50,8 @@ def _real_carrier(grad: Tensor) -> Any:
 
 
 class PaddleLink:
+    copies = True
+
     def __init__(self, group: Any, backend: PaddleGradients) -> None:
         self._hcg = group if is_hcg(group) else None
         self._group = group.get_data_parallel_group() if is_hcg(group) else group
@@ -92,22 +95,22 @@ class PaddleLink:
                     paddle.assign(piece.reshape(specs[i].shape).cast(specs[i].dtype), tensors[i])
 
     def pack(self, bucket: Bucket, grads: Grads, factor: float, tail: Message | None) -> Tensor:
-        specs = self._backend.specs
+        specs, ops = self._backend.specs, self._backend.ops
         with paddle.no_grad():
             if bucket.packed:
                 pieces = [
-                    paddle.zeros([specs[i].numel], bucket.dtype) if grads[i] is None else _flat(grads[i])
+                    paddle.zeros([specs[i].numel], bucket.dtype) if grads[i] is None else _flat(ops, grads[i])
                     for i in bucket.indices
                 ]
                 if tail is not None:
                     # The factor is a power of two unless a scaler's is not, and decoding rounds.
                     pieces.append(paddle.to_tensor((tail / factor).astype(bucket.dtype)))
-                flat = paddle.concat(pieces)
+                flat = ops.concat(pieces, 0)
             elif (grad := grads[bucket.indices[0]]) is None:
                 return paddle.zeros(specs[bucket.indices[0]].shape, bucket.dtype)
             else:
                 flat = grad if grad.is_contiguous() else grad.clone().contiguous()
-            return flat if factor == 1 else flat.scale_(factor)
+            return flat if factor == 1 else ops.scale_(flat, factor, 0.0, True)
 
     def _fused(self, carriers: list[Any]) -> None:
         if self._hcg is not None or self.size == dist.get_world_size():
@@ -139,13 +142,14 @@ class PaddleLink:
             return None
         specs = [self._backend.specs[i] for i in bucket.indices]
         sizes = [spec.numel for spec in specs]
+        reshape = self._backend.ops.reshape
         tail = flat.shape[0] - sum(sizes)
         with paddle.no_grad():
             pieces = paddle.split(flat, [*sizes, tail] if tail else sizes)
             for index, spec, piece in zip(bucket.indices, specs, pieces, strict=False):
-                grads[index] = piece if len(spec.shape) == 1 else piece.reshape(spec.shape)
+                grads[index] = piece if len(spec.shape) == 1 else reshape(piece, spec.shape)
         return self.message(pieces[-1]) if tail else None
 
 
-def _flat(tensor: Tensor) -> Tensor:
-    return tensor if tensor.ndim == 1 else tensor.reshape([-1])
+def _flat(ops: Ops, tensor: Tensor) -> Tensor:
+    return tensor if tensor.ndim == 1 else ops.reshape(tensor, [-1])

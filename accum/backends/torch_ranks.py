@@ -16,6 +16,8 @@ from .torch_grads import TorchGradients
 
 
 class TorchLink:
+    copies = False
+
     def __init__(self, group: Any, backend: TorchGradients) -> None:
         self.rank: int = dist.get_rank(group)
         self.size: int = dist.get_world_size(group)
@@ -78,8 +80,8 @@ class TorchLink:
         return flat
 
     def allreduce(self, tensors: list[Tensor]) -> None:
-        for tensor in tensors:
-            dist.all_reduce(tensor, group=self._group)
+        for work in [dist.all_reduce(tensor, group=self._group, async_op=True) for tensor in tensors]:
+            work.wait()
 
     def unpack(self, bucket: Bucket, flat: Tensor, grads: Grads) -> Message | None:
         if not bucket.packed:

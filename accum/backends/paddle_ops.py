@@ -1,0 +1,56 @@
+"""The tensor operations of the Paddle adapter's hot paths.
+
+Paddle's public functions spend several times as long in Python as a small tensor's kernel takes. The
+private ones beneath them are used if they pass a check at start-up, and the public ones otherwise.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import paddle
+
+from .base import Tensor
+
+
+class Ops(NamedTuple):
+    cast: Callable[[Tensor, Any], Tensor]
+    reshape: Callable[[Tensor, Any], Tensor]
+    concat: Callable[[list[Tensor], int], Tensor]
+    dot: Callable[[Tensor, Tensor], Tensor]
+    add_: Callable[[Tensor, Tensor], Tensor]
+    subtract_: Callable[[Tensor, Tensor], Tensor]
+    scale_: Callable[[Tensor, float, float, bool], Tensor]
+    squared_l2_norm: Callable[[Tensor], Tensor]
+
+
+PUBLIC = Ops(
+    paddle.cast,
+    paddle.reshape,
+    paddle.concat,
+    paddle.dot,
+    paddle.Tensor.add_,
+    paddle.Tensor.subtract_,
+    paddle.Tensor.scale_,
+    lambda x: (x * x).sum().reshape([1]),
+)
+
+
+def _exercise(ops: Ops) -> list[Any]:
+    x = ops.cast(paddle.to_tensor([[1.0, 2.0], [3.0, 4.0]], "float32"), paddle.float64)
+    flat = ops.reshape(ops.concat([x, x], 0), [-1])
+    ops.scale_(x, 1 / 3, 0.0, True)
+    ops.add_(x, x.clone())
+    ops.subtract_(x, paddle.ones_like(x))
+    return [t.numpy().tolist() for t in (x, ops.dot(flat, flat), ops.squared_l2_norm(flat))]
+
+
+@functools.cache
+def choose() -> Ops:
+    try:
+        private = Ops(*(getattr(paddle._C_ops, name) for name in Ops._fields))
+        return private if _exercise(private) == _exercise(PUBLIC) else PUBLIC
+    except Exception:  # whatever has changed, the public functions still work
+        return PUBLIC
