@@ -57,10 +57,14 @@ def _fill(items: Iterable[tuple[int, Hashable, int]], limit: int) -> list[tuple[
     return [tuple(group) for group in groups]
 
 
-def plan_buckets(specs: Sequence[Spec]) -> list[Bucket]:
-    """Buckets for the reduction. The first is always packed, so that the ranks' reports can ride in it."""
+def plan_buckets(specs: Sequence[Spec], copied: bool = False) -> list[Bucket]:
+    """Buckets for the reduction. The first is always packed, so that the ranks' reports can ride in it.
+
+    Buckets that the collective copies are smaller, since several copies of one exist at a time.
+    """
+    limit = BUCKET // 4 if copied else BUCKET
     small = ((i, (s.sum_dtype, s.device), s.numel) for i, s in enumerate(specs) if s.numel < ALONE)
-    packed = [Bucket(g, True, specs[g[0]].sum_dtype, specs[g[0]].device) for g in _fill(small, BUCKET)]
+    packed = [Bucket(g, True, specs[g[0]].sum_dtype, specs[g[0]].device) for g in _fill(small, limit)]
     alone = [Bucket((i,), False, s.sum_dtype, s.device) for i, s in enumerate(specs) if s.numel >= ALONE]
     return (packed or [Bucket((), True, specs[0].sum_dtype, specs[0].device)]) + alone
 

@@ -102,7 +102,7 @@ class Replicas(_Group):
         self.adapt()
 
     def adapt(self) -> None:
-        self._buckets = plan_buckets(self._backend.specs)
+        self._buckets = plan_buckets(self._backend.specs, self._link.copies)
         self._riders = set(self._buckets[0].indices)
         self._link.reset()
 

@@ -147,7 +147,11 @@ class PaddleLink:
         with paddle.no_grad():
             pieces = paddle.split(flat, [*sizes, tail] if tail else sizes)
             for index, spec, piece in zip(bucket.indices, specs, pieces, strict=False):
-                grads[index] = piece if len(spec.shape) == 1 else reshape(piece, spec.shape)
+                shaped = piece if len(spec.shape) == 1 else reshape(piece, spec.shape)
+                if grads[index] is not None and grads[index].is_contiguous():
+                    grads[index].copy_(shaped, False)  # so that the bucket can be freed
+                else:
+                    grads[index] = shaped
         return self.message(pieces[-1]) if tail else None
 
 
