@@ -24,6 +24,7 @@ class Ops(NamedTuple):
     subtract_: Callable[[Tensor, Tensor], Tensor]
     scale_: Callable[[Tensor, float, float, bool], Tensor]
     squared_l2_norm: Callable[[Tensor], Tensor]
+    assign_out_: Callable[[Tensor, Tensor], Tensor]
 
 
 PUBLIC = Ops(
@@ -35,6 +36,7 @@ PUBLIC = Ops(
     paddle.Tensor.subtract_,
     paddle.Tensor.scale_,
     lambda x: (x * x).sum().reshape([1]),
+    paddle.assign,
 )
 
 
@@ -44,7 +46,10 @@ def _exercise(ops: Ops) -> list[Any]:
     ops.scale_(x, 1 / 3, 0.0, True)
     ops.add_(x, x.clone())
     ops.subtract_(x, paddle.ones_like(x))
-    return [t.numpy().tolist() for t in (x, ops.dot(flat, flat), ops.squared_l2_norm(flat))]
+    copy = paddle.zeros_like(x)
+    ops.assign_out_(x, copy)
+    ops.add_(x, x.clone())  # which must not reach the copy
+    return [t.numpy().tolist() for t in (x, copy, ops.dot(flat, flat), ops.squared_l2_norm(flat))]
 
 
 @functools.cache

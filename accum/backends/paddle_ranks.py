@@ -142,14 +142,14 @@ class PaddleLink:
             return None
         specs = [self._backend.specs[i] for i in bucket.indices]
         sizes = [spec.numel for spec in specs]
-        reshape = self._backend.ops.reshape
+        ops = self._backend.ops
         tail = flat.shape[0] - sum(sizes)
         with paddle.no_grad():
             pieces = paddle.split(flat, [*sizes, tail] if tail else sizes)
             for index, spec, piece in zip(bucket.indices, specs, pieces, strict=False):
-                shaped = piece if len(spec.shape) == 1 else reshape(piece, spec.shape)
+                shaped = piece if len(spec.shape) == 1 else ops.reshape(piece, spec.shape)
                 if grads[index] is not None and grads[index].is_contiguous():
-                    grads[index].copy_(shaped, False)  # so that the bucket can be freed
+                    ops.assign_out_(shaped, grads[index])  # so that the bucket can be freed
                 else:
                     grads[index] = shaped
         return self.message(pieces[-1]) if tail else None
