@@ -56,6 +56,7 @@ class Suite:
                     step.backward(mse(model(x), y))
             return step.update
 
+        vars(window)["acc"] = acc  # for the profile
         update: Any = window()
         assert update.applied and update.grad_norm > CLIP, "the clip must bite"
         return window

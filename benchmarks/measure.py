@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import ctypes
+import functools
 import gc
 import importlib
 import json
@@ -20,6 +21,13 @@ import accum
 
 # Rounds, and windows in each contender's turn.
 EFFORT = {"tiny": (100, 10), "many": (70, 1), "wide": (24, 1)}
+PHASES = {
+    "backward": "backend.backward",
+    "optimizer": "backend.step",
+    "collective": "link.allreduce",
+    "packing": "link.pack link.unpack backend.set_gradients",
+    "norm and clip": "backend.sum_squares backend.scale",
+}
 # Depth, width and acc_freq.
 SCALES = {
     "base": (10, 320, ACC_FREQ),
@@ -47,6 +55,29 @@ def interleave(suite: Any, windows: dict[str, Window], rounds: int, turn: int) -
     return times
 
 
+def profile(window: Any, count: int) -> dict[str, float]:
+    """The share of accum's window that each phase takes, from timers around its internal calls."""
+    acc, spent = window.acc, dict.fromkeys([*PHASES, "accum"], 0.0)
+    owners = {"acc": acc, "backend": acc._backend, "link": acc._backend.link}
+
+    def timed(phase: str, call: Any, *args: Any) -> Any:
+        start = time.perf_counter()
+        result = call(*args)
+        spent[phase] += time.perf_counter() - start
+        return result
+
+    for phase, calls in {**PHASES, "accum": "acc._enter acc._backward acc._exit"}.items():
+        for owner, name in (call.split(".") for call in calls.split()):
+            if owners[owner] is not None:
+                setattr(owners[owner], name, functools.partial(timed, phase, getattr(owners[owner], name)))
+    start = time.perf_counter()
+    for _ in range(count):
+        window()
+    total, inside = time.perf_counter() - start, spent.pop("accum")
+    spent = {"forward": total - inside, **spent, "bookkeeping": inside - sum(spent.values())}
+    return {phase: seconds / total for phase, seconds in spent.items()}
+
+
 def host_synchronisations(suite: Any) -> dict[str, int]:
     model = suite.wrap(suite.model(*SHAPES["many"]))
     acc = accum.Accumulator(model, suite.optimizer(model), ACC_FREQ, max_grad_norm=1e-3)
@@ -63,7 +94,7 @@ def host_synchronisations(suite: Any) -> dict[str, int]:
 
 
 def speed(suite: Any, effort: float, shapes: list[str]) -> dict[str, Any]:
-    result: dict[str, Any] = {"version": suite.version, "times": {}}
+    result: dict[str, Any] = {"version": suite.version, "times": {}, "profile": {}}
     for shape in shapes:
         size, (rounds, turn) = SHAPES[shape], EFFORT[shape]
         windows = {
@@ -75,6 +106,7 @@ def speed(suite: Any, effort: float, shapes: list[str]) -> dict[str, Any]:
         }
         gc.collect()
         result["times"][shape] = interleave(suite, windows, max(2, round(rounds * effort)), turn)
+        result["profile"][shape] = profile(windows["accum"], max(1, round(rounds * effort / 5)) * turn)
     if suite.device == "cuda" and hasattr(suite, "torch"):
         result["host synchronisations"] = host_synchronisations(suite)
     return result
@@ -134,7 +166,7 @@ def deepmd(backend: str, path: Path, effort: float) -> dict[str, list[float]]:
 
         trainer.get_data = get_data
     times: dict[str, list[float]] = {name: [] for name in trainers}
-    for round_ in range(-1, max(2, round((30 if backend == "pt" else 8) * effort))):
+    for round_ in range(-1, max(2, round((30 if backend == "pt" else 14) * effort))):
         for name in sorted(trainers, reverse=bool(round_ % 2)):
             if name == "accum":
                 accum.deepmd.wrap(trainers[name], training["acc_freq"])

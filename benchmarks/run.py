@@ -74,9 +74,10 @@ def table(title: str, header: list[str], rows: list[list[str]]) -> None:
 
 def report(results: list[dict[str, Any]]) -> None:
     rows: dict[str, list[list[str]]] = {
-        what: [] for what in ("speed", "peers", "scaling", "memory", "deepmd", "syncs")
+        what: [] for what in ("speed", "peers", "scaling", "memory", "deepmd", "syncs", "profile")
     }
     scales: list[str] = []
+    phases: list[str] = []
     for entry in results:
         framework, ranks, result = entry["framework"], entry["ranks"], entry["result"]
         name = f"{NAMES[framework]}, {ranks} rank{'s' * (ranks > 1)}"
@@ -87,6 +88,10 @@ def report(results: list[dict[str, Any]]) -> None:
                 noise = spread(ratio(times, "accum, noise_scale", "accum"))
                 rows["speed"].append(
                     [name, shape, f"{np.median(times['by hand']) * 1e3:.2f}", spread(figures), verdict, noise]
+                )
+                phases = list(result["profile"][shape])
+                rows["profile"].append(
+                    [name, shape, *(f"{s:.0%}" for s in result["profile"][shape].values())]
                 )
                 rows["peers"].append(
                     [name, shape, *(spread(ratio(times, "accum", p)) if p in times else "" for p in PEERS)]
@@ -106,6 +111,7 @@ def report(results: list[dict[str, Any]]) -> None:
     header = ["", "model", "by hand (ms)", "accum / by hand", "target", "noise_scale on / off"]
     table("Time a window: median of paired ratios (quartiles)", header, rows["speed"])
     table("accum's time over that of each other contender", ["", "model", *PEERS], rows["peers"])
+    table("Where accum's window goes", ["", "model", *phases], rows["profile"])
     table("Host synchronisations", ["", "inside a window", "at the boundary"], rows["syncs"])
     table("accum's time a window, over the base model's", ["", *scales], rows["scaling"])
     table(

@@ -91,7 +91,13 @@ class PaddleBackend(PaddleGradients):
                     "pass a paddle.optimizer.Optimizer."
                 )
         self._wrappers = [m for m in self._layers if isinstance(m, paddle.DataParallel)]
-        self._buffer_slots = [(layer, name) for layer in self._layers for name in layer._buffers]
+        # Any tensor that is assigned to a layer becomes a buffer, but not a persistable one.
+        self._buffer_slots = [
+            (layer, name)
+            for layer in self._layers
+            for name in layer._buffers
+            if name not in layer._non_persistable_buffer_names_set
+        ]
         # Paddle keeps BatchNorm's running statistics as frozen parameters.
         self._statistics = [t for norm in self.batch_norms() for t in (norm._mean, norm._variance)]
         if group is None and self.world_size() > 1:

@@ -19,6 +19,7 @@ class Ops(NamedTuple):
     cast: Callable[[Tensor, Any], Tensor]
     reshape: Callable[[Tensor, Any], Tensor]
     concat: Callable[[list[Tensor], int], Tensor]
+    split: Callable[[Tensor, list[int], int], list[Tensor]]
     dot: Callable[[Tensor, Tensor], Tensor]
     add_: Callable[[Tensor, Tensor], Tensor]
     subtract_: Callable[[Tensor, Tensor], Tensor]
@@ -31,6 +32,7 @@ PUBLIC = Ops(
     paddle.cast,
     paddle.reshape,
     paddle.concat,
+    paddle.split,
     paddle.dot,
     paddle.Tensor.add_,
     paddle.Tensor.subtract_,
@@ -49,7 +51,10 @@ def _exercise(ops: Ops) -> list[Any]:
     copy = paddle.zeros_like(x)
     ops.assign_out_(x, copy)
     ops.add_(x, x.clone())  # which must not reach the copy
-    return [t.numpy().tolist() for t in (x, copy, ops.dot(flat, flat), ops.squared_l2_norm(flat))]
+    return [
+        t.numpy().tolist()
+        for t in (x, copy, *ops.split(flat, [3, 5], 0), ops.dot(flat, flat), ops.squared_l2_norm(flat))
+    ]
 
 
 @functools.cache

@@ -145,7 +145,7 @@ class PaddleLink:
         ops = self._backend.ops
         tail = flat.shape[0] - sum(sizes)
         with paddle.no_grad():
-            pieces = paddle.split(flat, [*sizes, tail] if tail else sizes)
+            pieces = ops.split(flat, [*sizes, tail] if tail else sizes, 0)
             for index, spec, piece in zip(bucket.indices, specs, pieces, strict=False):
                 shaped = piece if len(spec.shape) == 1 else ops.reshape(piece, spec.shape)
                 if grads[index] is not None and grads[index].is_contiguous():

@@ -16,6 +16,7 @@ from dargs.dargs import ArgumentError
 from .. import config as schema
 from ..errors import ConfigError
 from . import reading
+from .building import counts_epochs
 from .pieces import terms_of
 from .settings import Settings, as_count, clean
 from .stock import log
@@ -61,11 +62,8 @@ def _check(backend: str, content: dict[str, Any], borrowed_model: bool) -> None:
 
     zero_stage = training.get("zero_stage", 0) if backend != "pd" else 0
     settings.check_run(full.get("optimizer", {}).get("type", "Adam"), zero_stage, ranks)
-    epochs = training.get("numb_epoch") or training.get("num_epoch_dict")
-    if epochs:
+    if counts_epochs(training):
         settings.batches_per_epoch_unit(ranks)
-    elif training.get("numb_steps") is None:
-        raise ConfigError("training needs numb_steps or numb_epoch.")
     for loss in full.get("loss_dict", {"": full.get("loss", {})}).values() if settings.weighs_terms else ():
         terms_of(backend, loss.get("type", "ener"), loss.get("loss_func"))
     for name in ("enable_ema", "zero_stage") if backend == "pd" else ():

@@ -105,7 +105,7 @@ BAD_KEYS = [
     (training(accum={"global_acc_freq": 4}), 'needs "step_unit": "update"'),
     (by_updates(global_acc_freq=4), "replaces acc_freq"),
     (training(numb_epoch=2), "mutually exclusive"),
-    (training(numb_steps=None), "numb_steps or numb_epoch"),
+    (training(numb_steps=None), "requires either training.numb_steps"),
     (
         training(numb_steps=None, numb_epoch=2, accum={"step_unit": "update", "ramp": {"1": 2}}),
         "no fixed length",

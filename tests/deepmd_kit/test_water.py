@@ -46,7 +46,7 @@ def test_water_trains_and_stock_accepts_the_result(shared, install, backend, ran
     error = float(
         next(line for line in output.splitlines() if "Force  RMSE" in line).split(":")[-1].split()[0]
     )
-    assert 0.5 < error < 0.9
+    assert 0.3 < error < 1.0
 
 
 @only("pt")

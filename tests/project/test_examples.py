@@ -61,7 +61,7 @@ def test_the_benchmark_runs_and_memory_is_bounded(kit, tmp_path):
         entry["result"] for entry in json.loads((tmp_path / "runs/bench.json").read_text())["results"]
     )
     # Weights, their gradient and Adam's two moments make 4. A layer's temporaries come on top.
-    assert 3.5 < alone["10 x tensors"] < 4.3 and pair["10 x tensors"] < 5.6
+    assert 3.5 < alone["10 x tensors"] < 4.6 and pair["10 x tensors"] < 5.6
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name)

@@ -181,6 +181,7 @@ def check_buffers_stay_in_step(kit):
     model.norm = kit.batch_norm(2)
     model.register_buffer("seen", kit.tensor([0], "float32"))
     wrapped = kit.wrap(model)
+    model.scratch = kit.tensor([0] * (1 + kit.rank))  # a plain attribute is each rank's own
     acc = accum.Accumulator(wrapped, kit.sgd(model.parameters(), 0.01)[0], acc_freq=2)
     with pytest.warns(UserWarning, match="BatchNorm"):
         for i in range(2 + 2 * kit.rank):
