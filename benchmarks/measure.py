@@ -60,9 +60,9 @@ def profile(window: Any, count: int) -> dict[str, float]:
     acc, spent = window.acc, dict.fromkeys([*PHASES, "accum"], 0.0)
     owners = {"acc": acc, "backend": acc._backend, "link": acc._backend.link}
 
-    def timed(phase: str, call: Any, *args: Any) -> Any:
+    def timed(phase: str, call: Any, *args: Any, **kwargs: Any) -> Any:
         start = time.perf_counter()
-        result = call(*args)
+        result = call(*args, **kwargs)
         spent[phase] += time.perf_counter() - start
         return result
 
