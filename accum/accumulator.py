@@ -280,7 +280,8 @@ class Accumulator:
 
     def _update(self, pooled: Pooled, moved: bool) -> Update:
         backend, totals = self._backend, self._totals
-        reports, grads, factor = pooled
+        reports, grads, factor, blocks = pooled
+        values = grads if blocks is None else blocks
         if any(report.closed != reports[0].closed for report in reports):
             raise UsageError(
                 f"The ranks have closed different numbers of windows: {[int(r.closed) for r in reports]}. "
@@ -293,7 +294,7 @@ class Accumulator:
         # Normalise and check. The factors for weight, SUM or AVG and loss scale wait for the clip's pass.
         if weight and fault is None:
             loss = sum(report.loss for report in reports) / weight
-            raw_norm, unit = norm.measure(backend, grads, self._ranks.shards)
+            raw_norm, unit = norm.measure(backend, values, self._ranks.shards)
             factor = factor / weight * unit
             grad_norm = raw_norm * factor
         applied = math.isfinite(grad_norm)
@@ -313,12 +314,15 @@ class Accumulator:
             self._skip(update, fault)
             return update
 
-        norm.scale(backend, grads, factor * normalize.clip_factor(grad_norm, self._max_grad_norm))
+        factor *= normalize.clip_factor(grad_norm, self._max_grad_norm)
+        if not norm.can_wait(backend, factor):
+            norm.scale(backend, values, factor)
+            factor = 1.0
         if moved:
             backend.set_gradients(grads)
         self._claim.may_step = True
         try:
-            backend.step(self._lr_scale)
+            backend.step(self._lr_scale, factor)
         finally:
             self._claim.may_step = False
         if self._scaler is not None:

@@ -69,6 +69,12 @@ def plan_buckets(specs: Sequence[Spec], copied: bool = False) -> list[Bucket]:
     return (packed or [Bucket((), True, specs[0].sum_dtype, specs[0].device)]) + alone
 
 
+def plan_calls(buckets: Sequence[Bucket], specs: Sequence[Spec]) -> list[list[Bucket]]:
+    """Which buckets share a call of a collective that copies them: each call costs time, each copy memory."""
+    items = ((n, (b.dtype, b.device), sum(specs[i].numel for i in b.indices)) for n, b in enumerate(buckets))
+    return [[buckets[n] for n in call] for call in _fill(items, BUCKET // 2)]
+
+
 def plan_norm(specs: Sequence[Spec]) -> list[tuple[int, ...]]:
     """Groups that concatenate along their first axis as they are, which saves a reshape for each tensor."""
     items = (

@@ -14,6 +14,11 @@ _LEAST_TRUSTED = 1e-24
 _SMALL, _LARGE = 2.0**-100, 2.0**100
 
 
+def can_wait(backend: Backend, factor: float) -> bool:
+    """Whether to leave `factor` to the optimizers, which saves the scaling pass."""
+    return _SMALL <= factor <= _LARGE and backend.scales_in_step()
+
+
 def scale(backend: Backend, grads: Grads, factor: float) -> None:
     while factor and math.isfinite(factor) and not _SMALL <= factor <= _LARGE:
         part = _SMALL if factor < 1 else _LARGE

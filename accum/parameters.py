@@ -26,7 +26,7 @@ class Parameters:
     def refresh(self) -> bool:
         """Adopt the parameters that have become trainable. Returns whether there were any."""
         backend = self._backend
-        count = sum(map(len, backend.params_by_optimizer()))
+        count = backend.count_params()
         if count == self._count and not any(map(backend.trainable, self._frozen)):
             return False
         known = set(map(id, backend.params))

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from . import handshake, normalize, wire
-from .backends.base import Backend, Collective, Grads, Link, Scalar, Tensor
-from .buckets import Bucket, plan_buckets
+from .backends.base import Backend, Blocks, Collective, Grads, Link, Scalar, Tensor
+from .buckets import Bucket, plan_buckets, plan_calls
 from .errors import UsageError
 from .sums import Fault, Sums
 from .wire import Message, Report
@@ -20,6 +20,7 @@ class Pooled(NamedTuple):
     reports: list[Report]
     grads: Grads
     factor: float
+    blocks: Blocks | None = None
 
 
 def worth_reducing(reports: list[Report]) -> bool:
@@ -103,11 +104,10 @@ class Replicas(_Group):
 
     def adapt(self) -> None:
         self._buckets = plan_buckets(self._backend.specs, self._link.copies)
-        self._riders = set(self._buckets[0].indices)
         self._link.reset()
 
     def pool(self, running: bool, closed: int) -> Pooled:
-        link = self._link
+        link, blocks = self._link, Blocks()
         grads = self._sums.gradients()
         report = self._sums.report(running, closed, grads)
         if report.fault or not report.weight:
@@ -117,7 +117,7 @@ class Replicas(_Group):
             head, *rest = self._buckets
             flat = link.pack(head, grads, 1 / (report.gain or 1.0), message)
             link.allreduce([flat])
-            tail = link.unpack(head, flat, grads)
+            tail = link.unpack(head, flat, grads, blocks)
             assert tail is not None
             reports, used = self._decode(tail, self._divisor)
         else:
@@ -128,21 +128,21 @@ class Replicas(_Group):
         if worth_reducing(reports) and (rest := [b for b in rest if any(used[i] for i in b.indices)]):
             # The ranks now know each other's gains. Where those agree, the large tensors need no pass.
             gain = min(r.gain for r in reports if r.gain)
-            if self._custom is None:
-                self._backend.scale([g if i in self._riders else None for i, g in enumerate(grads)], gain)
-            self._reduce(rest, grads, gain / (report.gain or gain))
+            self._backend.scale(blocks, gain)
+            self._reduce(rest, grads, gain / (report.gain or gain), blocks)
         self._share_buffers(reports)
         if not all(used):
             grads = [g if is_used else None for g, is_used in zip(grads, used, strict=True)]
-        return Pooled(reports, grads, self._divisor / gain)
+        return Pooled(reports, grads, self._divisor / gain, blocks)
 
-    def _reduce(self, buckets: list[Bucket], grads: Grads, factor: float) -> None:
+    def _reduce(self, buckets: list[Bucket], grads: Grads, factor: float, blocks: Blocks) -> None:
         link = self._link
-        for batch in [[bucket] for bucket in buckets] if link.copies and not self._custom else [buckets]:
+        copied = link.copies and not self._custom
+        for batch in plan_calls(buckets, self._backend.specs) if copied else [buckets]:
             flats = [link.pack(bucket, grads, factor, None) for bucket in batch]
             (self._custom or link.allreduce)(flats)
             for bucket, flat in zip(batch, flats, strict=True):
-                link.unpack(bucket, flat, grads)
+                link.unpack(bucket, flat, grads, blocks)
 
 
 class Overlapped(_Group):

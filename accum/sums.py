@@ -39,8 +39,8 @@ SCALARS = ("gain", "span", "loss", "tensor_weight", "deficit", "first_weight", "
 class Sums:
     gain: Scalar | None
     span: Scalar | None
-    loss: Scalar | None
-    tensor_weight: Scalar | None
+    loss: Any  # this and the next are as `Backend.add_loss` keeps them
+    tensor_weight: Any
     deficit: Scalar | None  # the most negative tensor weight, negated
     first_weight: Scalar | None
     first_squares: Scalar | None

@@ -11,9 +11,13 @@ from ..wire import Message
 
 Tensor = Any
 Scalar = Any
-"""A Python float or a 0-d float64 tensor. The core multiplies and divides either without reading it."""
+"""A Python float or a float64 tensor of one value. The core multiplies and divides it unread."""
 Grads = list[Any]
 """One entry for each of `Backend.params`: a tensor, or None for a parameter that was not used."""
+
+
+class Blocks(list[Tensor]):
+    """The memory under some `Grads`, as a few large tensors. A pass over these saves a call a parameter."""
 
 
 class Link(Protocol):
@@ -22,7 +26,7 @@ class Link(Protocol):
     rank: int
     size: int
     copies: bool
-    """Whether `allreduce` copies what it is given, so that it should get one bucket at a time."""
+    """Whether `allreduce` copies what it is given, so that it should get little at a time."""
 
     def reset(self) -> None:
         """Drop whatever was kept for the buckets of an earlier plan."""
@@ -41,8 +45,8 @@ class Link(Protocol):
     def allreduce(self, tensors: list[Tensor]) -> None:
         """The framework's own gradient collective, in place. It may sum or average."""
 
-    def unpack(self, bucket: Bucket, flat: Tensor, grads: Grads) -> Message | None:
-        """Point `grads` at what `pack` put into `flat`, and return the tail if it has one."""
+    def unpack(self, bucket: Bucket, flat: Tensor, grads: Grads, blocks: Blocks) -> Message | None:
+        """Point `grads` at the values in `flat`, add their memory to `blocks`, and return any tail."""
 
 
 class Reducer(Protocol):
@@ -94,6 +98,9 @@ class Backend(Protocol):
     def params_by_optimizer(self) -> list[list[Tensor]]:
         """Each optimizer's parameters, frozen ones included."""
 
+    def count_params(self) -> int:
+        """How many those are in all."""
+
     def spec(self, param: Tensor) -> Spec: ...
     def set_params(self, params: list[Tensor]) -> None: ...
     def trainable(self, param: Tensor) -> bool: ...
@@ -112,8 +119,11 @@ class Backend(Protocol):
     def or_one(self, scalar: Scalar) -> Scalar:
         """`scalar` where it is positive, else 1."""
 
-    def add_loss(self, total: Scalar | None, loss: Tensor, factor: Scalar) -> Scalar:
-        """`total + factor * loss` in float64, outside the graph. It may reuse `total`."""
+    def add_loss(self, total: Any, loss: Tensor, factor: Scalar) -> Any:
+        """`total + factor * loss` in float64, outside the graph, in a form that `read` takes.
+
+        `total` is None, a float or an earlier result, which it may reuse.
+        """
 
     # Gradients.
     def backward(self, loss: Tensor, seed: Scalar) -> None:
@@ -135,9 +145,9 @@ class Backend(Protocol):
     def add_to(self, sums: Grads, grads: Grads, factor: Scalar) -> None:
         """`sums += factor * grads`, in float32 at least."""
 
-    def scale(self, grads: Grads, factor: Scalar) -> None: ...
-    def sum_squares(self, grads: Grads) -> Scalar: ...
-    def max_abs(self, grads: Grads) -> list[float]:
+    def scale(self, grads: Grads | Blocks, factor: Scalar) -> None: ...
+    def sum_squares(self, grads: Grads | Blocks) -> Scalar: ...
+    def max_abs(self, grads: Grads | Blocks) -> list[float]:
         """The largest magnitude in each gradient: NaN or infinity if any value is."""
 
     def watch(self) -> Watch:
@@ -145,7 +155,12 @@ class Backend(Protocol):
 
     # The update.
     def rates(self) -> list[float]: ...
-    def step(self, lr_scale: float) -> None: ...
+    def scales_in_step(self) -> bool:
+        """Whether the optimizers can multiply the gradients by a factor in their own pass over them."""
+
+    def step(self, lr_scale: float, factor: float) -> None:
+        """Step the optimizers. `factor` is 1 unless `scales_in_step()`."""
+
     def is_scaler(self, scaler: Any) -> bool: ...
     def scaler_enabled(self, scaler: Any) -> bool: ...
     def loss_scale(self, scaler: Any) -> Scalar: ...

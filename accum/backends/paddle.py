@@ -159,6 +159,9 @@ class PaddleBackend(PaddleGradients):
     def params_by_optimizer(self) -> list[list[Tensor]]:
         return [[p for group in _groups(o) for p in group["params"]] for o in self.optimizers]
 
+    def count_params(self) -> int:
+        return sum([len(group["params"]) for o in self.optimizers for group in _groups(o)])
+
     def buffers(self) -> list[Tensor]:
         found = (layer._buffers[name] for layer, name in self._buffer_slots)
         return [b for b in found if b is not None] + self._statistics
@@ -170,7 +173,10 @@ class PaddleBackend(PaddleGradients):
         # A group's `learning_rate` multiplies the optimizer's.
         return [float(o.get_lr() * g.get("learning_rate", 1.0)) for o in self.optimizers for g in _groups(o)]
 
-    def step(self, lr_scale: float) -> None:
+    def scales_in_step(self) -> bool:
+        return False
+
+    def step(self, lr_scale: float, factor: float) -> None:
         for optimizer in self.optimizers:
             if lr_scale == 1:
                 optimizer.step()

@@ -13,7 +13,7 @@ from typing import Any
 import paddle
 
 from ..buckets import Spec, plan_norm
-from .base import Grads, Scalar, Tensor, Watch
+from .base import Blocks, Grads, Scalar, Tensor, Watch
 from .paddle_ops import Ops, choose
 
 # Paddle's float32 sums drift by 2e-6 or more over long runs of like values, and `norm` by over 1%.
@@ -35,6 +35,10 @@ def _rows(ops: Ops, flat: Tensor) -> list[Tensor]:
 
 def _join(ops: Ops, tensors: list[Tensor]) -> Tensor:
     return tensors[0] if len(tensors) == 1 else ops.concat(tensors, 0)
+
+
+class _Terms(list[tuple[Tensor, Scalar]]):
+    """A sum that is kept as (value, factor) pairs until it is read, since each Paddle call is slow."""
 
 
 class PaddleWatch:
@@ -111,6 +115,8 @@ class PaddleGradients:
         return value.reshape([]) if value.shape else value
 
     def read(self, scalar: Scalar) -> float:
+        if isinstance(scalar, _Terms):
+            return sum([self.read(value) * self.read(factor) for value, factor in scalar], 0.0)
         return scalar.item() if isinstance(scalar, paddle.Tensor) else scalar
 
     def _as_scalar(self, value: Scalar) -> Tensor:
@@ -122,11 +128,11 @@ class PaddleGradients:
     def or_one(self, scalar: Scalar) -> Scalar:
         return paddle.where(scalar > paddle.zeros_like(scalar), scalar, paddle.ones_like(scalar))
 
-    def add_loss(self, total: Scalar | None, loss: Tensor, factor: Scalar) -> Scalar:
-        term = self.to_scalar(loss)
-        if type(factor) is not float or factor != 1:
-            term = self.ops.scale_(term, factor, 0.0, True) if type(factor) is float else term * factor
-        return term if total is None else self.ops.add_(term, self._as_scalar(total))
+    def add_loss(self, total: Any, loss: Tensor, factor: Scalar) -> Any:
+        if not isinstance(total, _Terms):
+            total = _Terms([] if total is None else [(total, 1.0)])
+        total.append((loss.detach().clone(), factor))
+        return total
 
     def backward(self, loss: Tensor, seed: Scalar) -> None:
         if type(seed) is not float:
@@ -200,8 +206,11 @@ class PaddleGradients:
         ops = self.ops
         parts: list[Tensor] = []
         long: dict[Any, list[Tensor]] = {}
+        groups = self._norm_groups
+        if isinstance(grads, Blocks):
+            groups = [((i,), math.prod(block.shape) <= _SHORT) for i, block in enumerate(grads)]
         with paddle.no_grad():
-            for indices, short in self._norm_groups:
+            for indices, short in groups:
                 present = [g for g in map(grads.__getitem__, indices) if g is not None]
                 if present and short:
                     parts.append(ops.squared_l2_norm(_join(ops, present)))
@@ -216,7 +225,7 @@ class PaddleGradients:
             if not parts:
                 return 0.0
             wide = [part if part.dtype == _FLOAT64 else ops.cast(part, _FLOAT64) for part in parts]
-            return ops.reshape(functools.reduce(ops.add_, wide), [])
+            return functools.reduce(ops.add_, wide)
 
     def max_abs(self, grads: Grads) -> list[float]:
         # Paddle's max can pass over a NaN.

@@ -64,3 +64,23 @@ def choose() -> Ops:
         return private if _exercise(private) == _exercise(PUBLIC) else PUBLIC
     except Exception:  # whatever has changed, the public functions still work
         return PUBLIC
+
+
+def coalesce(tensors: list[Tensor]) -> tuple[list[Tensor], Tensor]:
+    """Copies of `tensors`, none of them empty, that are views of one flat tensor; and that tensor."""
+    return paddle._C_ops.coalesce_tensor(
+        tensors, tensors[0].dtype, True, False, False, 0.0, False, -1, -1, [], []
+    )
+
+
+@functools.cache
+def can_coalesce() -> bool:
+    """Whether `coalesce` works, and another tensor can be moved onto one of its views."""
+    try:
+        tensors = [paddle.to_tensor(values, "float64") for values in (1.0, [[2.0], [3.0]])]
+        views, flat = coalesce(tensors)
+        views[1]._share_buffer_to(tensors[1])
+        flat.scale_(2.0)
+        return [t.numpy().tolist() for t in (flat, views[0], tensors[1])] == [[2, 4, 6], 2, [[4], [6]]]
+    except Exception:
+        return False

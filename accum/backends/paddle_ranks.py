@@ -12,9 +12,9 @@ from paddle.distributed.fleet.utils import hybrid_parallel_util
 from ..buckets import Bucket, Spec, plan_buckets
 from ..errors import ConfigError
 from ..wire import Message
-from .base import Grads, Tensor
+from .base import Blocks, Grads, Tensor
 from .paddle_grads import PaddleGradients
-from .paddle_ops import Ops
+from .paddle_packing import Packer
 
 _CARRIED_AS = {
     "float16": "float32",
@@ -60,6 +60,7 @@ class PaddleLink:
         self.rank: int = self._group.rank
         self.size: int = self._group.nranks
         self._backend = backend
+        self._packer = Packer(backend)
         self._stand_ins: bool | None = None
 
     def reset(self) -> None:
@@ -95,22 +96,10 @@ class PaddleLink:
                     paddle.assign(piece.reshape(specs[i].shape).cast(specs[i].dtype), tensors[i])
 
     def pack(self, bucket: Bucket, grads: Grads, factor: float, tail: Message | None) -> Tensor:
-        specs, ops = self._backend.specs, self._backend.ops
-        with paddle.no_grad():
-            if bucket.packed:
-                pieces = [
-                    paddle.zeros([specs[i].numel], bucket.dtype) if grads[i] is None else _flat(ops, grads[i])
-                    for i in bucket.indices
-                ]
-                if tail is not None:
-                    # The factor is a power of two unless a scaler's is not, and decoding rounds.
-                    pieces.append(paddle.to_tensor((tail / factor).astype(bucket.dtype)))
-                flat = ops.concat(pieces, 0)
-            elif (grad := grads[bucket.indices[0]]) is None:
-                return paddle.zeros(specs[bucket.indices[0]].shape, bucket.dtype)
-            else:
-                flat = grad if grad.is_contiguous() else grad.clone().contiguous()
-            return flat if factor == 1 else ops.scale_(flat, factor, 0.0, True)
+        return self._packer.pack(bucket, grads, factor, tail)
+
+    def unpack(self, bucket: Bucket, flat: Tensor, grads: Grads, blocks: Blocks) -> Message | None:
+        return self._packer.unpack(bucket, flat, grads, blocks)
 
     def _fused(self, carriers: list[Any]) -> None:
         if self._hcg is not None or self.size == dist.get_world_size():
@@ -135,25 +124,3 @@ class PaddleLink:
         with paddle.no_grad():
             for tensor, carrier in zip(tensors, carriers, strict=True):
                 paddle.assign(carrier.grad, tensor)
-
-    def unpack(self, bucket: Bucket, flat: Tensor, grads: Grads) -> Message | None:
-        if not bucket.packed:
-            grads[bucket.indices[0]] = flat
-            return None
-        specs = [self._backend.specs[i] for i in bucket.indices]
-        sizes = [spec.numel for spec in specs]
-        ops = self._backend.ops
-        tail = flat.shape[0] - sum(sizes)
-        with paddle.no_grad():
-            pieces = ops.split(flat, [*sizes, tail] if tail else sizes, 0)
-            for index, spec, piece in zip(bucket.indices, specs, pieces, strict=False):
-                shaped = piece if len(spec.shape) == 1 else ops.reshape(piece, spec.shape)
-                if grads[index] is not None and grads[index].is_contiguous():
-                    ops.assign_out_(shaped, grads[index])  # so that the bucket can be freed
-                else:
-                    grads[index] = shaped
-        return self.message(pieces[-1]) if tail else None
-
-
-def _flat(ops: Ops, tensor: Tensor) -> Tensor:
-    return tensor if tensor.ndim == 1 else ops.reshape(tensor, [-1])

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..errors import ConfigError, UsageError
 from .base import Link, Reducer, Scalar, Tensor
+from .torch_fused import FusedScaling
 from .torch_grads import TorchGradients
 from .torch_ranks import DDPReducer, TorchLink
 
@@ -44,6 +45,7 @@ class TorchBackend(TorchGradients):
                 )
         self.optimizers = optimizers
         self.guarded = optimizers + [o.optim for o in optimizers if _is_zero(o) and hasattr(o, "optim")]
+        self._fused = FusedScaling(optimizers)
         self._modules = list(model.modules())
         self._wrappers = [m for m in self._modules if isinstance(m, DistributedDataParallel)]
         self._hooks_seen = sum(len(w._comm_hooks) for w in self._wrappers)
@@ -115,6 +117,7 @@ class TorchBackend(TorchGradients):
             yield "overlap=True needs every trained parameter inside the DDP wrapper; move them, or drop it."
 
     def attach(self) -> None:
+        self._fused.attach(self.device)
         for params in self.params_by_optimizer():
             for param in params:
                 if not param.requires_grad:  # a gradient left from before it froze would be applied for ever
@@ -174,6 +177,9 @@ class TorchBackend(TorchGradients):
     def params_by_optimizer(self) -> list[list[Tensor]]:
         return [[p for group in o.param_groups for p in group["params"]] for o in self.optimizers]
 
+    def count_params(self) -> int:
+        return sum([len(group["params"]) for o in self.optimizers for group in o.param_groups])
+
     def buffers(self) -> list[Tensor]:
         found = (module._buffers[name] for module, name in self._buffer_slots)
         return [buffer for buffer in found if buffer is not None]
@@ -184,14 +190,21 @@ class TorchBackend(TorchGradients):
     def rates(self) -> list[float]:
         return [float(group.get("lr") or 0.0) for o in self.optimizers for group in o.param_groups]
 
-    def step(self, lr_scale: float) -> None:
+    def scales_in_step(self) -> bool:
+        # `grad_scale` is a float32.
+        return not self.sharded and self._float32 and self._fused.holds()
+
+    def step(self, lr_scale: float, factor: float) -> None:
         groups = [g for o in self.optimizers for g in o.param_groups] if lr_scale != 1 else []
         rates = [group["lr"] for group in groups]
         try:
             for group in groups:
                 group["lr"] = group["lr"] * lr_scale
-            for optimizer in self.optimizers:
-                optimizer.step()
+            if factor != 1:
+                self._fused.step(factor, self.device)
+            else:
+                for optimizer in self.optimizers:
+                    optimizer.step()
         finally:
             for group, rate in zip(groups, rates, strict=True):
                 group["lr"] = rate

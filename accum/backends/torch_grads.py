@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from operator import is_
 from typing import Any
 
 import torch
 
 from ..buckets import NORM_PIECE, Spec, plan_norm
-from .base import Grads, Scalar, Tensor, Watch
+from .base import Blocks, Grads, Scalar, Tensor, Watch
 
 # On the CPU a norm adds its squares one after another, and is up to 1% off on 16M float32 values.
 # Over rows this short it is as fast, and right to 4e-7.
@@ -31,6 +32,11 @@ def _squares_on_cpu(grads: list[Tensor]) -> Tensor:
     whole = flat.numel() // _ROW * _ROW
     squares = torch.linalg.vector_norm(flat[:whole].view(-1, _ROW), dim=1).square_().sum()
     return squares if whole == flat.numel() else squares + flat[whole:].square().sum()
+
+
+def _grouped(grads: Grads, groups: Iterable[Iterable[int]]) -> list[list[Tensor]]:
+    present = ([g for g in map(grads.__getitem__, indices) if g is not None] for indices in groups)
+    return [group for group in present if group]
 
 
 class TorchWatch:
@@ -83,6 +89,7 @@ class TorchGradients:
         self.device = params[0].device
         self._float64 = torch.float32 if self.device.type == "mps" else torch.float64
         self._half = any(spec.half for spec in self.specs)
+        self._float32 = all(spec.dtype == "float32" for spec in self.specs)
         self._on_cpu = all(spec.device == "cpu" for spec in self.specs)
         self._norm_groups = plan_norm(self.specs)
         self._kinds: dict[tuple[Any, Any], list[int]] = {}
@@ -185,27 +192,34 @@ class TorchGradients:
             return factor
         return factor.to(self.params[index].device, getattr(torch, self.specs[index].sum_dtype))
 
+    def _by_kind(self, grads: Grads) -> list[list[Tensor]]:
+        """Groups of one dtype and device."""
+        if not isinstance(grads, Blocks):
+            return _grouped(grads, self._kinds.values())
+        kinds: dict[tuple[Any, Any], list[Tensor]] = {}
+        for block in grads:
+            kinds.setdefault((block.dtype, block.device), []).append(block)
+        return list(kinds.values())
+
     def scale(self, grads: Grads, factor: Scalar) -> None:
-        for (dtype, device), indices in self._kinds.items():
-            present = [g for g in map(grads.__getitem__, indices) if g is not None]
-            if not present:
-                continue
+        for group in self._by_kind(grads):
+            dtype, device = group[0].dtype, group[0].device
             if type(factor) is float:
                 # A number would be turned into a tensor once for each gradient.
-                torch._foreach_mul_(present, torch.full((), factor, dtype=dtype, device=device))
+                torch._foreach_mul_(group, torch.full((), factor, dtype=dtype, device=device))
             else:
-                torch._foreach_mul_(present, factor.to(device, dtype))
+                torch._foreach_mul_(group, factor.to(device, dtype))
 
     def sum_squares(self, grads: Grads) -> Scalar:
-        parts = []
-        for indices in self._norm_groups if self._on_cpu else self._kinds.values():
-            present = [g for g in map(grads.__getitem__, indices) if g is not None]
-            if not present:
-                continue
-            if self._on_cpu:
-                parts.append(_squares_on_cpu(present))
-            else:
-                parts.append(torch.stack(torch._foreach_norm(present)).square_().sum().to(self.device))
+        if not self._on_cpu:
+            norms = (torch.stack(torch._foreach_norm(group)) for group in self._by_kind(grads))
+            parts = [each.square_().sum().to(self.device) for each in norms]
+        elif isinstance(grads, Blocks):
+            parts = [_squares_on_cpu([block]) for block in grads]
+        else:
+            parts = [_squares_on_cpu(group) for group in _grouped(grads, self._norm_groups)]
+        if len(parts) == 1:
+            return parts[0].to(self._float64)
         return torch.stack(parts).sum(dtype=self._float64) if parts else 0.0
 
     def max_abs(self, grads: Grads) -> list[float]:

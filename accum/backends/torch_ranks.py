@@ -4,15 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from ..buckets import BUCKET, Bucket
 from ..wire import Message
-from .base import Grads, Scalar, Tensor
+from .base import Blocks, Grads, Scalar, Tensor
 from .torch_grads import TorchGradients
+
+
+class _Buffer(NamedTuple):
+    flat: Tensor
+    body: Tensor
+    views: list[Tensor]  # of the body, one for each parameter
+    tail: Tensor
 
 
 class TorchLink:
@@ -24,7 +31,7 @@ class TorchLink:
         self._group = group
         self._backend = backend
         # Kept from one update to the next: making the views anew costs more than the copy does.
-        self._flats: dict[Bucket, tuple[Tensor, list[Tensor], Tensor]] = {}
+        self._flats: dict[Bucket, _Buffer] = {}
 
     def reset(self) -> None:
         self._flats.clear()
@@ -43,7 +50,7 @@ class TorchLink:
     def broadcast(self, tensors: Sequence[Tensor], source: int) -> None:
         dist._broadcast_coalesced(self._group, [t.data for t in tensors], 4 * BUCKET, source)
 
-    def _allocate(self, bucket: Bucket, tail: int) -> tuple[Tensor, list[Tensor], Tensor]:
+    def _allocate(self, bucket: Bucket, tail: int) -> _Buffer:
         params = [self._backend.params[i] for i in bucket.indices]
         sizes = [p.numel() for p in params]
         flat = torch.empty(sum(sizes) + tail, dtype=getattr(torch, bucket.dtype), device=bucket.device)
@@ -53,7 +60,7 @@ class TorchLink:
             piece.as_strided(p.shape, torch.empty_like(p, device="meta").stride())
             for piece, p in zip(pieces, params, strict=True)
         ]
-        return flat, views, end
+        return _Buffer(flat, flat[: sum(sizes)], views, end)
 
     def pack(self, bucket: Bucket, grads: Grads, factor: float, tail: Message | None) -> Tensor:
         if not bucket.packed:
@@ -65,7 +72,7 @@ class TorchLink:
             return grad if factor == 1 else grad.mul_(factor)
         if bucket not in self._flats:
             self._flats[bucket] = self._allocate(bucket, 0 if tail is None else len(tail))
-        flat, views, end = self._flats[bucket]
+        flat, _, views, end = self._flats[bucket]
         mine = [grads[i] for i in bucket.indices]
         present = [g for g in mine if g is not None]
         if len(present) < len(mine):
@@ -83,15 +90,15 @@ class TorchLink:
         for work in [dist.all_reduce(tensor, group=self._group, async_op=True) for tensor in tensors]:
             work.wait()
 
-    def unpack(self, bucket: Bucket, flat: Tensor, grads: Grads) -> Message | None:
+    def unpack(self, bucket: Bucket, flat: Tensor, grads: Grads, blocks: Blocks) -> Message | None:
         if not bucket.packed:
             param = self._backend.params[bucket.indices[0]]
-            same_layout = param.is_contiguous()
-            grads[bucket.indices[0]] = (
-                flat if same_layout else torch.empty_like(param, dtype=flat.dtype).copy_(flat)
-            )
+            grad = flat if param.is_contiguous() else torch.empty_like(param, dtype=flat.dtype).copy_(flat)
+            grads[bucket.indices[0]] = grad
+            blocks.append(grad)
             return None
-        _, views, end = self._flats[bucket]
+        _, body, views, end = self._flats[bucket]
+        blocks.append(body)
         for index, view in zip(bucket.indices, views, strict=True):
             grads[index] = view
         return self.message(end) if end.numel() else None

@@ -99,8 +99,8 @@ class ShardedBackend(TorchBackend):
                 )
             )
 
-    def step(self, lr_scale: float) -> None:
+    def step(self, lr_scale: float, factor: float) -> None:
         # A forward without a backward leaves the root gathered, and that copy would miss the update.
         for module in self._sharded:
             module.reshard()
-        super().step(lr_scale)
+        super().step(lr_scale, factor)

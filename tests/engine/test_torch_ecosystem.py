@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from unittest import mock
 
 import pytest
 
@@ -55,6 +56,53 @@ def test_heavyball_psgd(monkeypatch):
     monkeypatch.setattr(heavyball.utils, "compile_mode", None)
     psgd = functools.partial(heavyball.PSGDKron, lr=0.01, precond_init_scale=1.0)
     assert compare(psgd, dtype=torch.float32) < 1e-3
+
+
+def fused_run(kind, fused, meddle=lambda optimizer, note: None, device="cpu"):
+    """The weights after three clipped updates, the gradient norms seen on the way, and any scaling passes."""
+    torch.manual_seed(0)
+    model, norms = torch.nn.Linear(8, 4).to(device), []
+    # A large epsilon, or Adam would hide a wrong scale.
+    optimizer = kind(model.parameters(), lr=0.1, eps=0.1, weight_decay=0.1, fused=fused)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+    def note(*_):
+        norms.append(torch.cat([p.grad.flatten() for p in model.parameters()]).norm().item())
+
+    acc = accum.Accumulator(model, optimizer, 3, scheduler=scheduler, max_grad_norm=0.1, on_update=note)
+    meddle(optimizer, note)
+    with mock.patch.object(torch, "_foreach_mul_", wraps=torch._foreach_mul_) as passes:
+        for x in torch.randn(9, 4, 8).to(device):
+            with acc.micro_step() as step:
+                step.backward(model(x).square().mean(), 5)
+    assert norms == pytest.approx([0.1] * len(norms), rel=1e-6) and not hasattr(optimizer, "grad_scale")
+    return model.weight.detach(), passes.call_count
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+def test_a_fused_adam_does_the_scaling_in_its_own_pass(kind, device):
+    weights, passes = fused_run(kind, True, device=device)
+    torch.testing.assert_close(weights, fused_run(kind, False, device=device)[0], rtol=0, atol=1e-6)
+    assert passes == 0
+
+
+def test_whatever_looks_before_a_fused_step_sees_the_clipped_gradient():
+    def wrap(optimizer, note):
+        step = optimizer.step
+        optimizer.step = lambda: note() or step()
+
+    for meddle in (wrap, lambda optimizer, note: optimizer.register_step_pre_hook(note)):
+        assert fused_run(torch.optim.Adam, True, meddle)[1] == 3
+
+
+def test_a_fused_adam_that_ignores_grad_scale_is_not_relied_on(monkeypatch):
+    from accum.backends import torch_fused
+
+    kernel = torch._fused_adam_
+    monkeypatch.setattr(torch, "_fused_adam_", lambda *a, **k: kernel(*a, **{**k, "grad_scale": None}))
+    monkeypatch.setattr(torch_fused, "works", torch_fused.works.__wrapped__)
+    assert fused_run(torch.optim.Adam, True)[1] == 3
 
 
 def test_inductor():

@@ -36,6 +36,27 @@ def check_the_fallback_if_fleet_rejects_stand_ins(kit):
         train_and_compare(kit, shards(kit, [5, 3, 1], [("a",), ("c",)]))
 
 
+def check_the_fallback_if_gradients_cannot_move_into_the_bucket(kit):
+    from accum.backends import paddle_ops
+
+    assert paddle_ops.can_coalesce()
+    with (
+        mock.patch.object(paddle_ops, "coalesce", lambda tensors: (tensors, kit.lib.ones([3]))),
+        mock.patch.object(paddle_ops, "can_coalesce", paddle_ops.can_coalesce.__wrapped__),
+    ):
+        train_and_compare(kit, shards(kit, [5, 3, 1], [("a",), ("c",)]))
+
+
+def check_a_collective_that_leaves_its_result_in_new_memory(kit):
+    def allreduce(tensors):
+        for tensor in tensors:
+            result = tensor.clone()
+            kit.dist.all_reduce(result)
+            result._share_buffer_to(tensor)
+
+    train_and_compare(kit, shards(kit, [5, 3, 1], [("a",), ("c",)]), allreduce=allreduce)
+
+
 def check_expert_and_tensor_parallel_parameters_are_refused(kit):
     for flag, name in (("no_sync", "Expert"), ("is_distributed", "Tensor")):
         with pytest.raises(accum.ConfigError, match=f"{name}.*parallelism"):
