@@ -280,7 +280,7 @@ class Accumulator:
 
     def _update(self, pooled: Pooled, moved: bool) -> Update:
         backend, totals = self._backend, self._totals
-        reports, grads, factor, blocks = pooled
+        reports, grads, factor, blocks, squares = pooled
         values = grads if blocks is None else blocks
         if any(report.closed != reports[0].closed for report in reports):
             raise UsageError(
@@ -294,7 +294,7 @@ class Accumulator:
         # Normalise and check. The factors for weight, SUM or AVG and loss scale wait for the clip's pass.
         if weight and fault is None:
             loss = sum(report.loss for report in reports) / weight
-            raw_norm, unit = norm.measure(backend, values, self._ranks.shards)
+            raw_norm, unit = norm.measure(backend, values, self._ranks.shards, squares)
             factor = factor / weight * unit
             grad_norm = raw_norm * factor
         applied = math.isfinite(grad_norm)

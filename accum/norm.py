@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 from . import normalize
-from .backends.base import Backend, Grads
+from .backends.base import Backend, Grads, Total
 
 # Below this, squares that underflowed in float32 may be missing from the sum.
 _LEAST_TRUSTED = 1e-24
@@ -28,13 +28,15 @@ def scale(backend: Backend, grads: Grads, factor: float) -> None:
         backend.scale(grads, factor)
 
 
-def measure(backend: Backend, grads: Grads, shards: Callable[[float], list[float]]) -> tuple[float, float]:
+def measure(
+    backend: Backend, grads: Grads, shards: Callable[[float], list[float]], parts: list[Total] | None
+) -> tuple[float, float]:
     """The norm of `grads` as they now are, and what they were divided by in order to measure it.
 
-    `shards` turns this rank's figure into that of each shard. The norm is NaN or infinite only if
-    some value is.
+    `shards` turns this rank's figure into that of each shard, and `parts` are any sums of squares that
+    are already known. The norm is NaN or infinite only if some value is.
     """
-    squares = sum(shards(backend.read(backend.sum_squares(grads))))
+    squares = sum(shards(sum(map(backend.read, parts or [backend.sum_squares(grads)]))))
     if _LEAST_TRUSTED < squares < math.inf or math.isnan(squares):
         return math.sqrt(squares), 1.0
     peaks = backend.max_abs(grads)

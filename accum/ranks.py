@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import NamedTuple
 
 from . import handshake, normalize, wire
-from .backends.base import Backend, Blocks, Collective, Grads, Link, Scalar, Tensor
+from .backends.base import Backend, Blocks, Collective, Grads, Link, Scalar, Tensor, Total
 from .buckets import Bucket, plan_buckets, plan_calls
 from .errors import UsageError
 from .sums import Fault, Sums
@@ -21,6 +22,8 @@ class Pooled(NamedTuple):
     grads: Grads
     factor: float
     blocks: Blocks | None = None
+    squares: list[Total] | None = None
+    """The squared norm of `grads` in parts, if it was measured on the way."""
 
 
 def worth_reducing(reports: list[Report]) -> bool:
@@ -124,25 +127,39 @@ class Replicas(_Group):
             # A user's collective may compress, so it carries gradients only.
             rest = self._buckets
             reports, used = self._decode(link.sum(message))
-        gain = 1.0
+        gain, squares = 1.0, None
         if worth_reducing(reports) and (rest := [b for b in rest if any(used[i] for i in b.indices)]):
             # The ranks now know each other's gains. Where those agree, the large tensors need no pass.
             gain = min(r.gain for r in reports if r.gain)
             self._backend.scale(blocks, gain)
-            self._reduce(rest, grads, gain / (report.gain or gain), blocks)
+            squares = [self._backend.sum_squares(blocks)]
+            self._reduce(rest, gain / (report.gain or gain), grads, blocks, squares)
         self._share_buffers(reports)
         if not all(used):
             grads = [g if is_used else None for g, is_used in zip(grads, used, strict=True)]
-        return Pooled(reports, grads, self._divisor / gain, blocks)
+        return Pooled(reports, grads, self._divisor / gain, blocks, squares)
 
-    def _reduce(self, buckets: list[Bucket], grads: Grads, factor: float, blocks: Blocks) -> None:
+    def _reduce(
+        self, buckets: list[Bucket], factor: float, grads: Grads, blocks: Blocks, squares: list[Total]
+    ) -> None:
         link = self._link
+
+        def land(batch: list[Bucket], flats: list[Tensor], index: int) -> None:
+            # Measured at once, while it is in the cache and the later buckets travel.
+            landed = Blocks()
+            link.unpack(batch[index], flats[index], grads, landed)
+            squares.append(self._backend.sum_squares(landed))
+            blocks.extend(landed)
+
         copied = link.copies and not self._custom
         for batch in plan_calls(buckets, self._backend.specs) if copied else [buckets]:
             flats = [link.pack(bucket, grads, factor, None) for bucket in batch]
-            (self._custom or link.allreduce)(flats)
-            for bucket, flat in zip(batch, flats, strict=True):
-                link.unpack(bucket, flat, grads, blocks)
+            if self._custom is None:
+                link.allreduce(flats, partial(land, batch, flats))
+                continue
+            self._custom(flats)
+            for index in range(len(batch)):
+                land(batch, flats, index)
 
 
 class Overlapped(_Group):

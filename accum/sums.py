@@ -15,7 +15,7 @@ from enum import IntEnum
 from typing import Any
 
 from . import normalize
-from .backends.base import Backend, Grads, Scalar, Tensor, Watch
+from .backends.base import Backend, Grads, Scalar, Tensor, Total, Watch
 from .window import Window
 from .wire import Report
 
@@ -39,11 +39,11 @@ SCALARS = ("gain", "span", "loss", "tensor_weight", "deficit", "first_weight", "
 class Sums:
     gain: Scalar | None
     span: Scalar | None
-    loss: Any  # this and the next are as `Backend.add_loss` keeps them
-    tensor_weight: Any
+    loss: Total | None
+    tensor_weight: Total | None
     deficit: Scalar | None  # the most negative tensor weight, negated
     first_weight: Scalar | None
-    first_squares: Scalar | None
+    first_squares: Total | None
     usage: float | None
 
     def __init__(self, backend: Backend, window: Window, scaler: Any, noise: bool) -> None:
@@ -150,9 +150,9 @@ class Sums:
             return
         if self._noise and first and not reduced:
             grads = self.gradients()
-            if not backend.has_sparse(grads):
+            if self.gain is not None and not backend.has_sparse(grads):
                 self.first_weight = weight
-                self.first_squares = backend.sum_squares(grads) / self.gain / self.gain
+                self.first_squares = backend.sum_squares(grads, 1 / self.gain / self.gain)
         self.loss = backend.add_loss(self.loss, loss, 1.0 if summed else weight)
 
     def watch(self) -> None:

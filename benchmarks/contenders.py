@@ -65,6 +65,8 @@ class Suite:
 
 
 class Torch(Suite):
+    name = "torch"
+
     def __init__(self, device: str) -> None:
         import torch
 
@@ -184,6 +186,8 @@ class Torch(Suite):
 
 
 class Paddle(Suite):
+    name = "paddle"
+
     def __init__(self, device: str) -> None:
         import paddle
         from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients

@@ -19,14 +19,20 @@ from contenders import ACC_FREQ, SHAPES, SUITES, Window
 
 import accum
 
-# Rounds, and windows in each contender's turn.
-EFFORT = {"tiny": (100, 10), "many": (70, 1), "wide": (24, 1)}
+# Rounds for each build, and windows in each contender's turn.
+EFFORT = {
+    "torch": {"tiny": (30, 8), "many": (40, 1), "wide": (16, 1)},
+    "paddle": {"tiny": (30, 8), "many": (15, 1), "wide": (5, 1)},
+}
+# Where a model happens to lie in memory moves its time by a few percent, so each is built several times.
+BUILDS = 4
 PHASES = {
     "backward": "backend.backward",
     "optimizer": "backend.step",
     "collective": "link.allreduce",
     "packing": "link.pack link.unpack backend.set_gradients",
     "norm and clip": "backend.sum_squares backend.scale",
+    "bookkeeping": "acc._enter acc._backward acc._exit",
 }
 # Depth, width and acc_freq.
 SCALES = {
@@ -41,7 +47,7 @@ def interleave(suite: Any, windows: dict[str, Window], rounds: int, turn: int) -
     """Seconds a window, for each contender in each round. The order is shuffled, alike on all ranks."""
     times: dict[str, list[float]] = {name: [] for name in windows}
     rng = np.random.default_rng(0)
-    for round_ in range(-2, rounds):
+    for round_ in range(-1, rounds):
         for name in rng.permutation(list(windows)):
             if suite.ranks > 1:
                 suite.dist.barrier()
@@ -57,24 +63,24 @@ def interleave(suite: Any, windows: dict[str, Window], rounds: int, turn: int) -
 
 def profile(window: Any, count: int) -> dict[str, float]:
     """The share of accum's window that each phase takes, from timers around its internal calls."""
-    acc, spent = window.acc, dict.fromkeys([*PHASES, "accum"], 0.0)
+    acc, spent = window.acc, dict.fromkeys(PHASES, 0.0)
     owners = {"acc": acc, "backend": acc._backend, "link": acc._backend.link}
 
     def timed(phase: str, call: Any, *args: Any, **kwargs: Any) -> Any:
-        start = time.perf_counter()
+        start, nested = time.perf_counter(), sum(spent.values())
         result = call(*args, **kwargs)
-        spent[phase] += time.perf_counter() - start
+        spent[phase] += time.perf_counter() - start - (sum(spent.values()) - nested)
         return result
 
-    for phase, calls in {**PHASES, "accum": "acc._enter acc._backward acc._exit"}.items():
+    for phase, calls in PHASES.items():
         for owner, name in (call.split(".") for call in calls.split()):
             if owners[owner] is not None:
                 setattr(owners[owner], name, functools.partial(timed, phase, getattr(owners[owner], name)))
     start = time.perf_counter()
     for _ in range(count):
         window()
-    total, inside = time.perf_counter() - start, spent.pop("accum")
-    spent = {"forward": total - inside, **spent, "bookkeeping": inside - sum(spent.values())}
+    total = time.perf_counter() - start
+    spent = {"forward": total - sum(spent.values()), **spent}
     return {phase: seconds / total for phase, seconds in spent.items()}
 
 
@@ -96,17 +102,18 @@ def host_synchronisations(suite: Any) -> dict[str, int]:
 def speed(suite: Any, effort: float, shapes: list[str]) -> dict[str, Any]:
     result: dict[str, Any] = {"version": suite.version, "times": {}, "profile": {}}
     for shape in shapes:
-        size, (rounds, turn) = SHAPES[shape], EFFORT[shape]
-        windows = {
-            "by hand": suite.by_hand(*size),
-            "accum": suite.with_accum(*size),
-            "accum, noise_scale": suite.with_accum(*size, noise_scale=True),
-            "floor": suite.floor(*size),
-            **suite.peers(*size),
-        }
-        gc.collect()
-        result["times"][shape] = interleave(suite, windows, max(2, round(rounds * effort)), turn)
-        result["profile"][shape] = profile(windows["accum"], max(1, round(rounds * effort / 5)) * turn)
+        size, (rounds, turn) = SHAPES[shape], EFFORT[suite.name][shape]
+        rounds = max(2, round(rounds * effort))
+        builds = result["times"][shape] = []
+        for build in range(BUILDS):
+            windows = {"by hand": suite.by_hand(*size), "accum": suite.with_accum(*size)}
+            if build % 2:
+                windows["accum, noise_scale"] = suite.with_accum(*size, noise_scale=True)
+            else:
+                windows.update({"floor": suite.floor(*size), **suite.peers(*size)})
+            gc.collect()
+            builds.append(interleave(suite, windows, rounds, turn))
+        result["profile"][shape] = profile(windows["accum"], max(1, rounds // 3) * turn)
     if suite.device == "cuda" and hasattr(suite, "torch"):
         result["host synchronisations"] = host_synchronisations(suite)
     return result

@@ -55,9 +55,10 @@ def measure(what: str, framework: str, ranks: int, options: list[str]) -> Any:
         return json.loads(Path(folder, "result.json").read_text())
 
 
-def ratio(times: dict[str, list[float]], top: str, bottom: str) -> tuple[float, float, float]:
+def ratio(builds: list[dict[str, list[float]]], top: str, bottom: str) -> tuple[float, float, float]:
     """The median of the paired ratios, and its quartiles."""
-    middle, low, high = np.percentile(np.divide(times[top], times[bottom]), [50, 25, 75])
+    pairs = [np.divide(times[top], times[bottom]) for times in builds if top in times and bottom in times]
+    middle, low, high = np.percentile(np.concatenate(pairs), [50, 25, 75])
     return middle, low, high
 
 
@@ -86,27 +87,26 @@ def report(results: list[dict[str, Any]]) -> None:
                 figures, target = ratio(times, "accum", "by hand"), TARGETS[framework, ranks][shape]
                 verdict = f"{target:.2f} {'met' if round(figures[0], 2) <= target else 'MISSED'}"
                 noise = spread(ratio(times, "accum, noise_scale", "accum"))
-                rows["speed"].append(
-                    [name, shape, f"{np.median(times['by hand']) * 1e3:.2f}", spread(figures), verdict, noise]
-                )
+                by_hand = np.median([build["by hand"] for build in times])
+                rows["speed"].append([name, shape, f"{by_hand * 1e3:.2f}", spread(figures), verdict, noise])
                 phases = list(result["profile"][shape])
                 rows["profile"].append(
                     [name, shape, *(f"{s:.0%}" for s in result["profile"][shape].values())]
                 )
                 rows["peers"].append(
-                    [name, shape, *(spread(ratio(times, "accum", p)) if p in times else "" for p in PEERS)]
+                    [name, shape, *(spread(ratio(times, "accum", p)) if p in times[0] else "" for p in PEERS)]
                 )
             if "host synchronisations" in result:
                 rows["syncs"].append([name, *map(str, result["host synchronisations"].values())])
         elif entry["what"] == "deepmd":
             rows["deepmd"].append(
-                [name, f"{np.median(result['stock']) * 1e3:.0f}", spread(ratio(result, "accum", "stock"))]
+                [name, f"{np.median(result['stock']) * 1e3:.0f}", spread(ratio([result], "accum", "stock"))]
             )
         else:
             scales = list(result)
             timed = entry["what"] == "scaling"
             rows[entry["what"]].append(
-                [name, *(f"{ratio(result, s, 'base')[0] if timed else result[s]:.1f}" for s in scales)]
+                [name, *(f"{ratio([result], s, 'base')[0] if timed else result[s]:.1f}" for s in scales)]
             )
     header = ["", "model", "by hand (ms)", "accum / by hand", "target", "noise_scale on / off"]
     table("Time a window: median of paired ratios (quartiles)", header, rows["speed"])

@@ -12,6 +12,8 @@ from ..wire import Message
 Tensor = Any
 Scalar = Any
 """A Python float or a float64 tensor of one value. The core multiplies and divides it unread."""
+Total = Any
+"""A Scalar, or whatever else the backend's `read` turns into a float. The core does no arithmetic on it."""
 Grads = list[Any]
 """One entry for each of `Backend.params`: a tensor, or None for a parameter that was not used."""
 
@@ -42,8 +44,11 @@ class Link(Protocol):
     def pack(self, bucket: Bucket, grads: Grads, factor: float, tail: Message | None) -> Tensor:
         """One tensor that holds `factor` times the bucket's gradients (zeros for None), then `tail`."""
 
-    def allreduce(self, tensors: list[Tensor]) -> None:
-        """The framework's own gradient collective, in place. It may sum or average."""
+    def allreduce(self, tensors: list[Tensor], done: Callable[[int], object] | None = None) -> None:
+        """The framework's own gradient collective, in place. It may sum or average.
+
+        `done` gets each tensor's index once it is reduced, perhaps while the rest are still under way.
+        """
 
     def unpack(self, bucket: Bucket, flat: Tensor, grads: Grads, blocks: Blocks) -> Message | None:
         """Point `grads` at the values in `flat`, add their memory to `blocks`, and return any tail."""
@@ -114,16 +119,13 @@ class Backend(Protocol):
     def to_scalar(self, tensor: Tensor) -> Scalar:
         """A detached float64 copy of a one-element tensor."""
 
-    def read(self, scalar: Scalar) -> float: ...
+    def read(self, scalar: Total) -> float: ...
     def maximum(self, a: Tensor, b: Scalar) -> Scalar: ...
     def or_one(self, scalar: Scalar) -> Scalar:
         """`scalar` where it is positive, else 1."""
 
-    def add_loss(self, total: Any, loss: Tensor, factor: Scalar) -> Any:
-        """`total + factor * loss` in float64, outside the graph, in a form that `read` takes.
-
-        `total` is None, a float or an earlier result, which it may reuse.
-        """
+    def add_loss(self, total: Total | None, loss: Tensor, factor: Scalar) -> Total:
+        """`total + factor * loss` in float64, outside the graph. It may reuse `total`."""
 
     # Gradients.
     def backward(self, loss: Tensor, seed: Scalar) -> None:
@@ -146,7 +148,9 @@ class Backend(Protocol):
         """`sums += factor * grads`, in float32 at least."""
 
     def scale(self, grads: Grads | Blocks, factor: Scalar) -> None: ...
-    def sum_squares(self, grads: Grads | Blocks) -> Scalar: ...
+    def sum_squares(self, grads: Grads | Blocks, factor: Scalar = 1.0) -> Total:
+        """`factor` times the sum of the squares."""
+
     def max_abs(self, grads: Grads | Blocks) -> list[float]:
         """The largest magnitude in each gradient: NaN or infinity if any value is."""
 

@@ -6,14 +6,13 @@ added to a float64 tensor, which Paddle 2.6 does in float32.
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
 import paddle
 
 from ..buckets import Spec, plan_norm
-from .base import Blocks, Grads, Scalar, Tensor, Watch
+from .base import Blocks, Grads, Scalar, Tensor, Total, Watch
 from .paddle_ops import Ops, choose
 
 # Paddle's float32 sums drift by 2e-6 or more over long runs of like values, and `norm` by over 1%.
@@ -37,7 +36,7 @@ def _join(ops: Ops, tensors: list[Tensor]) -> Tensor:
     return tensors[0] if len(tensors) == 1 else ops.concat(tensors, 0)
 
 
-class _Terms(list[tuple[Tensor, Scalar]]):
+class _Terms(list[tuple[Scalar, Scalar]]):
     """A sum that is kept as (value, factor) pairs until it is read, since each Paddle call is slow."""
 
 
@@ -114,10 +113,13 @@ class PaddleGradients:
         value = value.clone() if value.dtype == _FLOAT64 else self.ops.cast(value, _FLOAT64)
         return value.reshape([]) if value.shape else value
 
-    def read(self, scalar: Scalar) -> float:
-        if isinstance(scalar, _Terms):
-            return sum([self.read(value) * self.read(factor) for value, factor in scalar], 0.0)
-        return scalar.item() if isinstance(scalar, paddle.Tensor) else scalar
+    def read(self, scalar: Total) -> float:
+        if type(scalar) is not _Terms:
+            return scalar.item() if isinstance(scalar, paddle.Tensor) else scalar
+        total = 0.0
+        for value, factor in scalar:
+            total += self.read(value) * (factor if type(factor) is float else self.read(factor))
+        return total
 
     def _as_scalar(self, value: Scalar) -> Tensor:
         return value if isinstance(value, paddle.Tensor) else paddle.full([], value, "float64")
@@ -128,7 +130,7 @@ class PaddleGradients:
     def or_one(self, scalar: Scalar) -> Scalar:
         return paddle.where(scalar > paddle.zeros_like(scalar), scalar, paddle.ones_like(scalar))
 
-    def add_loss(self, total: Any, loss: Tensor, factor: Scalar) -> Any:
+    def add_loss(self, total: Total | None, loss: Tensor, factor: Scalar) -> Total:
         if not isinstance(total, _Terms):
             total = _Terms([] if total is None else [(total, 1.0)])
         total.append((loss.detach().clone(), factor))
@@ -202,7 +204,7 @@ class PaddleGradients:
                 if grad is not None:
                     self._times(grad, factor)
 
-    def sum_squares(self, grads: Grads) -> Scalar:
+    def sum_squares(self, grads: Grads, factor: Scalar = 1.0) -> Total:
         ops = self.ops
         parts: list[Tensor] = []
         long: dict[Any, list[Tensor]] = {}
@@ -222,10 +224,7 @@ class PaddleGradients:
             for partial in long.values():
                 sums = _join(ops, [rows.sum(axis=1) for rows in _rows(ops, _join(ops, partial))])
                 parts.append(ops.cast(sums, _FLOAT64).sum(keepdim=True))
-            if not parts:
-                return 0.0
-            wide = [part if part.dtype == _FLOAT64 else ops.cast(part, _FLOAT64) for part in parts]
-            return functools.reduce(ops.add_, wide)
+        return _Terms([(part, factor) for part in parts])
 
     def max_abs(self, grads: Grads) -> list[float]:
         # Paddle's max can pass over a NaN.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
@@ -107,7 +107,13 @@ class PaddleLink:
         else:
             hybrid_parallel_util.fused_allreduce_gradients_with_group(carriers, self._group)
 
-    def allreduce(self, tensors: list[Tensor]) -> None:
+    def allreduce(self, tensors: list[Tensor], done: Callable[[int], object] | None = None) -> None:
+        self._through_fleet(tensors)
+        if done is not None:
+            for index in range(len(tensors)):
+                done(index)
+
+    def _through_fleet(self, tensors: list[Tensor]) -> None:
         if self._stand_ins is not False:
             try:
                 self._fused([_Carrier(tensor) for tensor in tensors])

@@ -155,7 +155,8 @@ class TorchBackend(TorchGradients):
             hooks += len(wrapper._comm_hooks)
             # A forward outside no_sync arms the reducer for the next backward, and the buffer broadcast
             # for the next forward.
-            wrapper.require_forward_param_sync = False
+            if wrapper.require_forward_param_sync:
+                wrapper.require_forward_param_sync = False
             if self._reducer is None:
                 wrapper.reducer._reset_state()
             elif self._reducer.armed_by_forward:

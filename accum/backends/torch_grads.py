@@ -210,7 +210,7 @@ class TorchGradients:
             else:
                 torch._foreach_mul_(group, factor.to(device, dtype))
 
-    def sum_squares(self, grads: Grads) -> Scalar:
+    def sum_squares(self, grads: Grads, factor: Scalar = 1.0) -> Scalar:
         if not self._on_cpu:
             norms = (torch.stack(torch._foreach_norm(group)) for group in self._by_kind(grads))
             parts = [each.square_().sum().to(self.device) for each in norms]
@@ -218,9 +218,10 @@ class TorchGradients:
             parts = [_squares_on_cpu([block]) for block in grads]
         else:
             parts = [_squares_on_cpu(group) for group in _grouped(grads, self._norm_groups)]
-        if len(parts) == 1:
-            return parts[0].to(self._float64)
-        return torch.stack(parts).sum(dtype=self._float64) if parts else 0.0
+        if not parts:
+            return 0.0
+        total = parts[0].to(self._float64) if len(parts) == 1 else torch.stack(parts).sum(dtype=self._float64)
+        return total if type(factor) is float and factor == 1 else total * factor
 
     def max_abs(self, grads: Grads) -> list[float]:
         present = [g for g in grads if g is not None and g.numel()]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -86,9 +86,12 @@ class TorchLink:
             end.copy_(torch.from_numpy(tail))
         return flat
 
-    def allreduce(self, tensors: list[Tensor]) -> None:
-        for work in [dist.all_reduce(tensor, group=self._group, async_op=True) for tensor in tensors]:
+    def allreduce(self, tensors: list[Tensor], done: Callable[[int], object] | None = None) -> None:
+        works = [dist.all_reduce(tensor, group=self._group, async_op=True) for tensor in tensors]
+        for index, work in enumerate(works):
             work.wait()
+            if done is not None:
+                done(index)
 
     def unpack(self, bucket: Bucket, flat: Tensor, grads: Grads, blocks: Blocks) -> Message | None:
         if not bucket.packed:

@@ -58,6 +58,20 @@ def check_small_buckets_and_large_tensors(kit):
         train_and_compare(kit, shards(kit, [2, 3, 4], [("tied",), ("c", "b")]))
 
 
+def check_huge_gradients_in_several_buckets_are_clipped(kit):
+    def forward(model, g):
+        return (model.p * g).sum() + (model.q * g).sum()
+
+    with mock.patch.multiple(buckets, ALONE=3):
+        model = module(kit, forward, "float32", p=[0], q=[0, 0, 0])
+        wrapped = kit.wrap(model)
+        acc = accum.Accumulator(wrapped, kit.sgd(model.parameters())[0], 3, max_grad_norm=1.0)
+        with acc.micro_step() as step:
+            step.backward(wrapped(3e25), weight=5)
+        assert acc.flush().grad_norm == pytest.approx(6e25, rel=1e-6)
+    assert [*kit.numpy(model.p), *kit.numpy(model.q)] == pytest.approx([-0.5] * 4, rel=1e-6)
+
+
 def check_mixed_dtypes(kit):
     def forward(model, g):
         return (model.p * g).sum() + kit.cast((model.q * g).sum(), "float64") * float(kit.rank == 1)
