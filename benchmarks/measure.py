@@ -165,7 +165,7 @@ def deepmd(backend: str, path: Path, effort: float) -> dict[str, list[float]]:
         trainer = trainers[name] = entry.get_trainer(
             entry.normalize(entry.update_deepmd_input(config, False))
         )
-        trainer.num_steps, trainer.display_in_training = 2 * training["acc_freq"] + 1, False
+        trainer.num_steps, trainer.display_in_training = training["acc_freq"] + 1, False
 
         def get_data(*args: Any, fetch: Any = trainer.get_data, **kwargs: Any) -> Any:
             stamps.append(time.perf_counter())
@@ -173,7 +173,7 @@ def deepmd(backend: str, path: Path, effort: float) -> dict[str, list[float]]:
 
         trainer.get_data = get_data
     times: dict[str, list[float]] = {name: [] for name in trainers}
-    for round_ in range(-1, max(2, round((30 if backend == "pt" else 14) * effort))):
+    for round_ in range(-1, max(2, round((50 if backend == "pt" else 24) * effort))):
         for name in sorted(trainers, reverse=bool(round_ % 2)):
             if name == "accum":
                 accum.deepmd.wrap(trainers[name], training["acc_freq"])
