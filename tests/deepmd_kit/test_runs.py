@@ -48,6 +48,21 @@ def test_a_restart_from_stocks_untrained_checkpoint(bench):
     bench.job(by_updates()).run("accum", "--restart", bench.start[1]).assert_matches(bench.stock())
 
 
+@only("pt", "pd")
+def test_force_load_takes_a_checkpoint_that_lacks_a_parameter(bench):
+    bench.change({"model": {"fitting_net": {"neuron": [5, 5], "resnet_dt": False}}})
+    more = {"model": {"fitting_net": {"resnet_dt": True}}}
+    flags = *bench.start, "--force-load"
+    bench.job(more, by_updates()).run("accum", *flags).assert_matches(bench.job(more).run("dp", *flags))
+
+
+@only("pt")
+def test_the_profiler_writes_its_trace_and_changes_nothing(bench):
+    ours = bench.accum(by_micro_batches(profiling=True))
+    ours.assert_matches(bench.stock())
+    assert json.loads((ours.folder / "timeline.json").read_text())["traceEvents"]
+
+
 def test_stock_restarts_from_ours_and_another_unit_is_refused(bench, capsys):
     ours = bench.accum(by_updates(), training(save_freq=2))
     assert bench.job().run("dp", "--restart", ours.checkpoint(2)).saved() == [4]

@@ -7,7 +7,7 @@ import launch
 import numpy as np
 
 from . import systems
-from .jobs import DPA1, Bench, by_micro_batches, by_updates, descriptor, multi_task, training
+from .jobs import DPA1, SE_A, Bench, by_micro_batches, by_updates, descriptor, multi_task, training
 
 
 def test_two_ranks(bench):
@@ -33,9 +33,12 @@ def test_two_ranks(bench):
     add("multi-task", bench.job(by_updates(2), transform=multi_task), (), expected=None)
     for stage in (1, 2, 3) if torch else ():
         sharded = add(f"zero-{stage}", bench.job(by_updates(own), training(zero_stage=stage, save_freq=2)))
-    if torch:
         flags = "--restart", sharded.checkpoint(2)
-        add("zero-restart", bench.job(by_updates(own), training(zero_stage=3)), flags)
+        add(f"zero-{stage}-restart", bench.job(by_updates(own), training(zero_stage=stage)), flags)
+    counted = add(
+        "neighbours", bench.job(by_updates(own), descriptor({**SE_A, "sel": "auto"})), (), None, None
+    )
+    queue["neighbours"][1]["arguments"].remove("--skip-neighbor-stat")
 
     # With four like frames, three batches are the same batch as four, however they are dealt.
     alike = Bench(bench.backend, bench.folder / "alike")
@@ -65,5 +68,5 @@ def test_two_ranks(bench):
     )  # both ranks' errors
     assert uneven.journal("micro_steps")[-1] == 12
     assert short.journal("micro_steps")[-1] > 16
-    assert stopped.saved() == [4]
+    assert stopped.saved() == counted.saved() == [4]
     bench.job(by_updates()).run("accum", "--restart", two_ranks.checkpoint(2)).assert_matches(stock, 1e-8)

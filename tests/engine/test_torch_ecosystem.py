@@ -90,7 +90,7 @@ def test_a_fused_adam_does_the_scaling_in_its_own_pass(kind, device):
 def test_whatever_looks_before_a_fused_step_sees_the_clipped_gradient():
     def wrap(optimizer, note):
         step = optimizer.step
-        optimizer.step = lambda: note() or step()
+        optimizer.step = functools.wraps(step)(lambda: note() or step())
 
     for meddle in (wrap, lambda optimizer, note: optimizer.register_step_pre_hook(note)):
         assert fused_run(torch.optim.Adam, True, meddle)[1] == 3
