@@ -81,6 +81,15 @@ def test_no_mean_of_means(kit):
     assert line.position == 1
 
 
+def test_the_loss_may_be_overwritten_after_its_backward(kit):
+    line = Line(kit, acc_freq=2)
+    with line.acc.micro_step() as step:
+        loss = line.loss(1) + kit.tensor(6)
+        step.backward(loss)
+        loss.detach().zero_()
+    assert line.push(1).loss == 3
+
+
 def test_force_only_loss_through_double_backward(kit):
     data = batches(RAGGED, heads=("force",))
     Run(kit, acc_freq=4).finish(data).assert_equals(large_batch(kit, chunks(data, 4)))

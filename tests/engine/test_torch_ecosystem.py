@@ -58,7 +58,7 @@ def test_heavyball_psgd(monkeypatch):
     assert compare(psgd, dtype=torch.float32) < 1e-3
 
 
-def fused_run(kind, fused, meddle=lambda optimizer, note: None, device="cpu"):
+def fused_run(kind, fused, meddle=lambda optimizer, note: None, device="cpu", early=False):
     """The weights after three clipped updates, the gradient norms seen on the way, and any scaling passes."""
     torch.manual_seed(0)
     model, norms = torch.nn.Linear(8, 4).to(device), []
@@ -69,8 +69,11 @@ def fused_run(kind, fused, meddle=lambda optimizer, note: None, device="cpu"):
     def note(*_):
         norms.append(torch.cat([p.grad.flatten() for p in model.parameters()]).norm().item())
 
+    if early:
+        meddle(optimizer, note)
     acc = accum.Accumulator(model, optimizer, 3, scheduler=scheduler, max_grad_norm=0.1, on_update=note)
-    meddle(optimizer, note)
+    if not early:
+        meddle(optimizer, note)
     with mock.patch.object(torch, "_foreach_mul_", wraps=torch._foreach_mul_) as passes:
         for x in torch.randn(9, 4, 8).to(device):
             with acc.micro_step() as step:
@@ -87,13 +90,35 @@ def test_a_fused_adam_does_the_scaling_in_its_own_pass(kind, device):
     assert passes == 0
 
 
-def test_whatever_looks_before_a_fused_step_sees_the_clipped_gradient():
+@pytest.mark.filterwarnings("ignore:Seems like `optimizer.step")
+@pytest.mark.parametrize("early", [False, True])
+def test_whatever_looks_before_a_fused_step_sees_the_clipped_gradient(early, request):
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+
     def wrap(optimizer, note):
         step = optimizer.step
-        optimizer.step = functools.wraps(step)(lambda: note() or step())
+        optimizer.step = lambda: note() or step()
 
-    for meddle in (wrap, lambda optimizer, note: optimizer.register_step_pre_hook(note)):
-        assert fused_run(torch.optim.Adam, True, meddle)[1] == 3
+    def hook_all(_, note):
+        request.addfinalizer(register_optimizer_step_pre_hook(note).remove)
+
+    for meddle in (wrap, lambda optimizer, note: optimizer.register_step_pre_hook(note), hook_all):
+        assert fused_run(torch.optim.Adam, True, meddle, early=early)[1] == 3
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "clip", "tolerance"),
+    [(torch.float64, 3.0, 0.1, 1e-15), (torch.float32, 1e18, 1e-25, 1e-6)],
+)
+def test_a_factor_that_float32_cannot_hold_is_not_left_to_a_fused_adam(dtype, size, clip, tolerance):
+    model, seen = torch.nn.Linear(1, 1, bias=False, dtype=dtype), []
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    acc = accum.Accumulator(
+        model, optimizer, max_grad_norm=clip, on_update=lambda _: seen.append(model.weight.grad.item())
+    )
+    with acc.micro_step() as step:
+        step.backward(model.weight.sum() * size)
+    assert seen == pytest.approx([clip], rel=tolerance, abs=0)
 
 
 def test_a_fused_adam_that_ignores_grad_scale_is_not_relied_on(monkeypatch):

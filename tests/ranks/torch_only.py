@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from engine.test_scaler import make_scaler, scale_of
 from problems import Line, Run, batches, large_batch, mean_loss, module, net, pooled
 
 import accum
+from accum import buckets
 
 from .tools import assert_same_on_all_ranks, sequence_number, shards, train_and_compare
 
@@ -114,7 +116,9 @@ def check_channels_last_with_a_fused_optimizer(kit):
             optimizer.step()
         return kit.numpy(model.weight)
 
-    np.testing.assert_allclose(trained(True), trained(False), rtol=0, atol=1e-12)
+    for alone in (buckets.ALONE, 1):
+        with mock.patch.object(buckets, "ALONE", alone):
+            np.testing.assert_allclose(trained(True), trained(False), rtol=0, atol=1e-12)
 
 
 def check_zero_redundancy_optimizer(kit):
