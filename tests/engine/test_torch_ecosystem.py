@@ -108,7 +108,7 @@ def test_whatever_looks_before_a_fused_step_sees_the_clipped_gradient(early, req
 
 @pytest.mark.parametrize(
     ("dtype", "size", "clip", "tolerance"),
-    [(torch.float64, 3.0, 0.1, 1e-15), (torch.float32, 1e18, 1e-25, 1e-6)],
+    [(torch.float64, 3.0, 0.7, 1e-15), (torch.float32, 1e18, 1e-25, 1e-6)],
 )
 def test_a_factor_that_float32_cannot_hold_is_not_left_to_a_fused_adam(dtype, size, clip, tolerance):
     model, seen = torch.nn.Linear(1, 1, bias=False, dtype=dtype), []
