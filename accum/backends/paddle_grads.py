@@ -20,6 +20,7 @@ from .paddle_ops import Ops, choose
 _ROW = 64
 _SHORT = 1024  # and so does a plain sum of this many
 _WITNESS = 4096
+_TERMS = 16  # the most that a long window's loss keeps apart
 _FLOAT64 = paddle.float64
 
 
@@ -133,7 +134,16 @@ class PaddleGradients:
     def add_loss(self, total: Total | None, loss: Tensor, factor: Scalar) -> Total:
         if not isinstance(total, _Terms):
             total = _Terms([] if total is None else [(total, 1.0)])
+        elif len(total) >= _TERMS:
+            total = _Terms([(self._fold(total), 1.0)])
         total.append((loss.detach().clone(), factor))
+        return total
+
+    def _fold(self, terms: _Terms) -> Tensor:
+        """What `read` would give, left on the device."""
+        total = self._as_scalar(0.0)
+        for value, factor in terms:
+            total = total + self.to_scalar(self._as_scalar(value)) * self._as_scalar(factor)
         return total
 
     def backward(self, loss: Tensor, seed: Scalar) -> None:

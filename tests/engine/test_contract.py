@@ -90,6 +90,13 @@ def test_the_loss_may_be_overwritten_after_its_backward(kit):
     assert line.push(1).loss == 3
 
 
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_the_loss_of_a_long_window(kit, as_tensor):
+    data = batches([1, 3, 2] * 17)
+    run = Run(kit, acc_freq=50).finish(data, as_tensor=as_tensor)
+    run.assert_equals(large_batch(kit, chunks(data, 50)))
+
+
 def test_force_only_loss_through_double_backward(kit):
     data = batches(RAGGED, heads=("force",))
     Run(kit, acc_freq=4).finish(data).assert_equals(large_batch(kit, chunks(data, 4)))
