@@ -9,6 +9,7 @@ import gc
 import importlib
 import json
 import re
+import sys
 import time
 import warnings
 from pathlib import Path
@@ -151,8 +152,27 @@ def memory(suite: Any) -> dict[str, float]:
 
 
 def deepmd(backend: str, path: Path, effort: float) -> dict[str, list[float]]:
-    """Seconds a frame in stock's trainer and in a wrapped one, between the first and last fetch of a run."""
+    """Seconds a frame in stock's trainer and in a wrapped one, between the first and last fetch of a run.
+
+    Also the part of that outside the forward and backward passes, which are the same code in both.
+    """
     import accum.deepmd
+
+    in_passes = [0.0]
+
+    def timed(call: Any) -> Any:
+        @functools.wraps(call)
+        def timer(*args: Any, **kwargs: Any) -> Any:
+            start = time.perf_counter()
+            result = call(*args, **kwargs)
+            in_passes[0] += time.perf_counter() - start
+            return result
+
+        return timer
+
+    wrapper = importlib.import_module(f"deepmd.{backend}.train.wrapper").ModelWrapper
+    owner = sys.modules["torch"].autograd if backend == "pt" else sys.modules["paddle"].Tensor
+    wrapper.forward, owner.backward = timed(wrapper.forward), timed(owner.backward)
 
     entry = importlib.import_module(f"deepmd.{backend}.entrypoints.main")
     trainers, stamps = {}, []
@@ -168,11 +188,11 @@ def deepmd(backend: str, path: Path, effort: float) -> dict[str, list[float]]:
         trainer.num_steps, trainer.display_in_training = training["acc_freq"] + 1, False
 
         def get_data(*args: Any, fetch: Any = trainer.get_data, **kwargs: Any) -> Any:
-            stamps.append(time.perf_counter())
+            stamps.append((time.perf_counter(), in_passes[0]))
             return fetch(*args, **kwargs)
 
         trainer.get_data = get_data
-    times: dict[str, list[float]] = {name: [] for name in trainers}
+    times: dict[str, list[float]] = {name + part: [] for name in trainers for part in ("", ", outside")}
     for round_ in range(-1, max(2, round((50 if backend == "pt" else 24) * effort))):
         for name in sorted(trainers, reverse=bool(round_ % 2)):
             if name == "accum":
@@ -180,7 +200,9 @@ def deepmd(backend: str, path: Path, effort: float) -> dict[str, list[float]]:
             stamps.clear()
             trainers[name].run()
             if round_ >= 0:
-                times[name].append((stamps[-1] - stamps[0]) / (len(stamps) - 1))
+                whole, passes = np.subtract(stamps[-1], stamps[0]) / (len(stamps) - 1)
+                times[name].append(whole)
+                times[name + ", outside"].append(whole - passes)
     return times
 
 

@@ -99,9 +99,10 @@ def report(results: list[dict[str, Any]]) -> None:
             if "host synchronisations" in result:
                 rows["syncs"].append([name, *map(str, result["host synchronisations"].values())])
         elif entry["what"] == "deepmd":
-            rows["deepmd"].append(
-                [name, f"{np.median(result['stock']) * 1e3:.0f}", spread(ratio([result], "accum", "stock"))]
+            whole, *outside = (
+                f"{np.median(result[key]) * 1e3:.1f}" for key in ("stock", "stock, outside", "accum, outside")
             )
+            rows["deepmd"].append([name, whole, spread(ratio([result], "accum", "stock")), *outside])
         else:
             scales = list(result)
             timed = entry["what"] == "scaling"
@@ -117,7 +118,8 @@ def report(results: list[dict[str, Any]]) -> None:
     table(
         "Peak memory in gradients (weights, gradient and Adam's moments are 4)", ["", *scales], rows["memory"]
     )
-    table("DeePMD-kit, time a frame", ["", "stock (ms)", "accum / stock"], rows["deepmd"])
+    header = ["", "stock (ms)", "accum / stock", "stock, outside the passes (ms)", "accum, outside (ms)"]
+    table("DeePMD-kit, time a frame", header, rows["deepmd"])
 
 
 def main() -> None:
