@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import importlib.util
 import os
 import sys
@@ -69,18 +68,15 @@ def _status(argv: list[str]) -> int:
         return 2 if isinstance(error, ConfigError) else 1
 
 
-def _leave_before_finalisation(status: list[int]) -> None:
-    """`verify` ends while Paddle's loader threads still prefetch, and finalising under them can abort."""
-    if status and "paddle" in sys.modules:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(status[0])
-
-
 def main(argv: list[str] | None = None) -> int:
     """Returns the exit status: 2 for bad input, and 1 for a run that failed."""
-    words, status = sys.argv[1:] if argv is None else argv, list[int]()
-    if argv is None and (at := _command(words)) is not None and words[at] == "verify":
-        atexit.register(_leave_before_finalisation, status)  # first, so that it runs after Paddle's own
-    status.append(_status(words))
-    return status[0]
+    if argv is not None:
+        return _status(argv)
+    words = sys.argv[1:]
+    status, at = _status(words), _command(words)
+    if at is not None and words[at] == "verify" and "paddle" in sys.modules:
+        # Paddle's loader threads are still prefetching, and an orderly shutdown under them can abort.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    return status
