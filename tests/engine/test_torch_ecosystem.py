@@ -89,6 +89,17 @@ def test_a_fused_adam_does_the_scaling_in_its_own_pass(kind, device):
     torch.testing.assert_close(weights, fused_run(kind, False, device=device)[0], rtol=0, atol=1e-6)
     assert passes == 0
 
+    torch.manual_seed(0)
+    plain = torch.nn.Linear(8, 4).to(device)
+    optimizer = kind(plain.parameters(), lr=0.1, eps=0.1, weight_decay=0.1)
+    for x in torch.randn(9, 4, 8).to(device).reshape(3, 12, 8):
+        plain(x).square().mean().backward()
+        torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.1)
+        optimizer.step()
+        optimizer.zero_grad()
+        optimizer.param_groups[0]["lr"] *= 0.5
+    torch.testing.assert_close(weights, plain.weight.detach(), rtol=0, atol=1e-6)
+
 
 @pytest.mark.filterwarnings("ignore:Seems like `optimizer.step")
 @pytest.mark.parametrize("early", [False, True])
