@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import os
 import sys
 
 from . import __version__
@@ -60,23 +59,10 @@ def _dispatch(argv: list[str]) -> int:
     return 0
 
 
-def _status(argv: list[str]) -> int:
+def main(argv: list[str] | None = None) -> int:
+    """Returns the exit status: 2 for bad input, and 1 for a run that failed."""
     try:
-        return _dispatch(argv)
+        return _dispatch(sys.argv[1:] if argv is None else argv)
     except AccumError as error:
         print(f"accum: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, ConfigError) else 1
-
-
-def main(argv: list[str] | None = None) -> int:
-    """Returns the exit status: 2 for bad input, and 1 for a run that failed."""
-    if argv is not None:
-        return _status(argv)
-    words = sys.argv[1:]
-    status, at = _status(words), _command(words)
-    if at is not None and words[at] == "verify" and "paddle" in sys.modules:
-        # Paddle's loader threads are still prefetching, and an orderly shutdown under them can abort.
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(status)
-    return status

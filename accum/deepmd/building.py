@@ -23,7 +23,7 @@ def _on_cpu(backend: str) -> bool:
 @contextmanager
 def process_group(backend: str) -> Iterator[None]:
     """Stock asks for NCCL under torchrun, even on the CPU. Give it gloo there."""
-    if "LOCAL_RANK" not in os.environ or backend == "pd":
+    if "LOCAL_RANK" not in os.environ:
         yield
         return
     import torch.distributed as dist

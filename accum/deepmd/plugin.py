@@ -20,7 +20,7 @@ from typing import Any
 from dargs import Argument
 
 from ..errors import ConfigError
-from . import building, inputs, reading, settings
+from . import building, inputs, prefetch, reading, settings
 from .settings import Settings
 from .stock import BACKENDS, log, replaced, require
 
@@ -111,7 +111,8 @@ def _hook_train(backend: str, module: ModuleType) -> None:
                 raise SystemExit(2) from None
         reader = sys.modules["deepmd.dpmodel.train.entrypoint"] if backend == "pt_expt" else module
         require(reader, "j_loader", "training entry point")
-        with using(content), replaced(reader, j_loader=lambda _: content), building.process_group(backend):
+        scope = prefetch.stopped_afterwards() if backend == "pd" else building.process_group(backend)
+        with using(content), replaced(reader, j_loader=lambda _: content), scope:
             return stock_train(*args, **kwargs)
 
     vars(module)["train"] = train

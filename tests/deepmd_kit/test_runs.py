@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -260,3 +261,16 @@ def test_verify_passes_writes_nothing_and_catches_a_mismatch(bench, capsys, monk
     monkeypatch.setattr("accum.normalize.clip_factor", lambda *_: 1.001)
     assert call("accum", bench.backend, verify, job.folder) == 1
     assert "1.0e-03 (limit 1e-10): MISMATCH" in capsys.readouterr().out
+
+
+@only("pd")
+@pytest.mark.parametrize(("command", "status"), [("train", 0), ("train", 1), ("verify", 0)])
+def test_no_loader_thread_outlives_the_command(bench, command, status):
+    """One that is still reading when Python exits prints a traceback, or aborts the process."""
+    values = systems.frames(100)  # more than the loaders read ahead
+    values["force"] *= math.nan if status else 1
+    data = {"systems": systems.write(bench.folder / "long", values), "batch_size": 1}
+    job = bench.job(by_updates(), training(training_data=data, validation_data=data))
+    before = set(threading.enumerate())
+    assert call("accum", "pd", [command, *job.arguments()[1:]], job.folder) == status
+    assert set(threading.enumerate()) <= before

@@ -111,6 +111,5 @@ def test_16_frames_in_the_memory_of_one(shared, backend, tmp_path):
     assert auto.status == 0 and "out of memory on 16 frames" in auto.output, auto.output[-3000:]
     auto.assert_matches(stock)
     hopeless = run("hopeless", [sys.executable, "-c", CAPPED, 12], 2, accum={"max_atoms": "auto"})
-    assert hopeless.status == 1 and "One frame of 192 atoms does not fit" in hopeless.output, hopeless.output[
-        -3000:
-    ]
+    last_words = hopeless.output.splitlines()[-2]
+    assert hopeless.status == 1 and "One frame of 192 atoms does not fit" in last_words, last_words
