@@ -6,39 +6,49 @@ command's own last words, or aborts a process that had succeeded.
 
 from __future__ import annotations
 
+import functools
 import queue
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
-_PATIENCE = 10.0  # seconds for all of them, so that a read that hangs does not hold up the exit
+_PATIENCE = 10.0  # seconds, so that a read that hangs does not hold up the exit
 
 
-def _stop(thread: threading.Thread, deadline: float) -> None:
+def _empty(buffer: queue.Queue[Any]) -> None:
+    with suppress(queue.Empty):
+        while True:
+            buffer.get_nowait()
+
+
+def _stopper(thread: threading.Thread) -> Callable[[], None] | None:
+    """What brings `thread` to its end, if it reads data for Paddle."""
+    if isinstance(thread, getattr(sys.modules.get("deepmd.pd.utils.dataloader"), "BackgroundConsumer", ())):
+        buffer = getattr(thread, "_queue", None)  # it ends with its loader, once it has room for the rest
+        return None if buffer is None else functools.partial(_empty, buffer)
     loader = getattr(getattr(thread, "_target", None), "__self__", None)
-    buffering = getattr(sys.modules.get("deepmd.pd.utils.dataloader"), "BackgroundConsumer", ())
-    if loader is not None and hasattr(loader, "_exit_thread_expectedly"):  # a Paddle DataLoader's iterator
-        loader._exit_thread_expectedly()
-        thread.join(deadline - time.monotonic())
-    elif isinstance(thread, buffering) and (buffer := getattr(thread, "_queue", None)) is not None:
-        # Its loader began before it and so has ended. It follows once it has room for the rest.
-        while thread.is_alive() and time.monotonic() < deadline:
-            with suppress(queue.Empty):
-                buffer.get(timeout=0.01)
+    return getattr(loader, "_exit_thread_expectedly", None)
 
 
 @contextmanager
 def stopped_afterwards() -> Iterator[None]:
-    """Threads that were there before, or that do not read for Paddle, are left alone."""
-    seen = set(threading.enumerate())
+    """Threads that were there before are left alone."""
+    before = set(threading.enumerate())
     try:
         yield
     finally:
         deadline = time.monotonic() + _PATIENCE
-        # Oldest first, and again after each round: a loader starts the threads of those that it reads from.
-        while time.monotonic() < deadline and (new := [t for t in threading.enumerate() if t not in seen]):
-            seen.update(new)
-            for thread in new:
-                _stop(thread, deadline)
+        # Kept to the end, because a loader that is freed by its own thread holds that thread for seconds.
+        stoppers: dict[threading.Thread, Callable[[], None]] = {}
+        while time.monotonic() < deadline:
+            # Each time anew: a loader starts the threads of those that it reads from.
+            stoppers |= {t: stop for t in threading.enumerate() if t not in before and (stop := _stopper(t))}
+            running = [thread for thread in stoppers if thread.is_alive()]
+            if not running:
+                break
+            for thread in running:  # one by one: a reader sleeps a second if its loader is still ending
+                stoppers[thread]()
+                thread.join(0.5)

@@ -274,3 +274,28 @@ def test_no_loader_thread_outlives_the_command(bench, command, status):
     before = set(threading.enumerate())
     assert call("accum", "pd", [command, *job.arguments()[1:]], job.folder) == status
     assert set(threading.enumerate()) <= before
+
+
+def test_a_read_that_hangs_spares_no_other_loader_and_older_ones_go_on(paddle_kit, monkeypatch):
+    from accum.deepmd import prefetch
+
+    io, reading, release = paddle_kit.lib.io, threading.Event(), threading.Event()
+
+    class Numbers(io.IterableDataset):
+        def __iter__(self):
+            return iter(np.arange(100.0))
+
+    class Stuck(io.IterableDataset):
+        def __iter__(self):
+            reading.set()
+            release.wait(60)
+            yield 0.0
+
+    monkeypatch.setattr(prefetch, "_PATIENCE", 1.0)
+    older = iter(io.DataLoader(Numbers()))
+    with prefetch.stopped_afterwards():
+        stuck, newer = iter(io.DataLoader(Stuck())), iter(io.DataLoader(Numbers()))
+        assert reading.wait(60)
+    alive = stuck._thread.is_alive(), newer._thread.is_alive()
+    release.set()
+    assert alive == (True, False) and len(list(older)) == 100

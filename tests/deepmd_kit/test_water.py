@@ -86,13 +86,15 @@ def test_16_frames_in_the_memory_of_one(shared, backend, tmp_path):
     frames = {
         name: np.load(source / "set.000" / f"{name}.npy")[:16] for name in ("coord", "box", "energy", "force")
     }
-    data = systems.write(tmp_path / "data", frames, np.loadtxt(source / "type.raw", int))
+    types = np.loadtxt(source / "type.raw", int)
     base = merged(
         water(shared), training(numb_steps=2, acc_freq=1, validation_data=None, gradient_max_norm=None)
     )
     base = merged(base, {"model": {"type_map": ["A", "B"], "data_stat_nbatch": 1}})
 
     def run(name, command, batch_size, **keys):
+        # One batch is all the data, so no loader is still reading ahead when the cap on memory comes down.
+        data = systems.write(tmp_path / name / "data", {k: v[:batch_size] for k, v in frames.items()}, types)
         keys["training_data"] = {"systems": data, "batch_size": batch_size}
         job = Job(backend, tmp_path / name, merged(base, {"training": keys}))
         words = [sys.executable, "-c", MEASURED, *command, f"--{backend}", *job.arguments()]
