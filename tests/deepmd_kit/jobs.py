@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from . import systems
+from . import lookups, systems
 
 UPDATES = 4
 FLOAT64 = {"precision": "float64", "seed": 1}
@@ -138,6 +138,7 @@ def call(program, backend, arguments, folder):
 
     import accum.cli
 
+    lookups.remember()
     if backend == "pd":
         import paddle
 

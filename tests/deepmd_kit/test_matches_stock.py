@@ -98,7 +98,12 @@ VARIANTS = {
 
 
 def cases(table):
-    rows = [(backend, name) for name, (backends, _) in table.items() for backend in backends]
+    """HybridMuon compiles for a long time, once in each process, so its cases share one."""
+    rows = [
+        pytest.param(backend, name, marks=[pytest.mark.xdist_group(name)] * (name == "hybridmuon"))
+        for name, (backends, _) in table.items()
+        for backend in backends
+    ]
     return pytest.mark.parametrize(("backend", "name"), rows)
 
 
