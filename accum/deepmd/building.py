@@ -17,7 +17,7 @@ from .stock import replaced
 
 
 def _on_cpu(backend: str) -> bool:
-    return backend != "pd" and importlib.import_module(f"deepmd.{backend}.utils.env").DEVICE.type == "cpu"
+    return importlib.import_module(f"deepmd.{backend}.utils.env").DEVICE.type == "cpu"
 
 
 @contextmanager
