@@ -411,8 +411,8 @@ class Accumulator:
             saved["window"] = state.dump_window(backend, params, self._window, sums, grads)
         return saved
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from a saved state, in place of any open window. Load everything else first."""
+    def load_state_dict(self, state_dict: Mapping[str, Any] | Counters) -> None:
+        """Go on from a saved state, or from bare `Counters`, in place of any open window."""
         self._require_idle("load_state_dict()", allow_broken=True)
         self._follow_parameters()
         loaded = state.parse(state_dict, self._backend, self._parameters.everything(), self._ranks)

@@ -11,7 +11,7 @@ from .errors import ConfigError
 from .noise import NoiseScale
 from .ranks import Alone
 from .sums import SCALARS, Sums
-from .window import Totals, Window
+from .window import Counters, Totals, Window
 
 FORMAT = 1
 
@@ -68,6 +68,8 @@ class Loaded:
 
 
 def parse(state: Any, backend: Backend, params: list[Tensor], ranks: Alone) -> Loaded:
+    if isinstance(state, Counters):
+        return Loaded(Totals(**asdict(state)), NoiseScale(), 0, 0.0, False, {}, [])
     if not isinstance(state, Mapping) or not isinstance(state.get("format"), int):
         raise ConfigError("This is not an Accumulator's state. Pass what acc.state_dict() returned.")
     if state["format"] > FORMAT:

@@ -92,3 +92,11 @@ def test_format_1_opens(kit):
     assert line.acc.counters == accum.Counters(1, 0, 3, 3, 4)
     line.push_all([9, 9])
     np.testing.assert_allclose(line.applied, [6])
+
+
+def test_bare_counters_take_over_a_run_that_began_without_accum(kit):
+    line = Line(kit, acc_freq=lambda updates: 1 if updates < 7 else 2)
+    line.push(100, last=False)
+    line.acc.load_state_dict(accum.Counters(updates=7))
+    assert line.push_all([1, 3])[-1].index == 7
+    assert (line.applied, line.acc.counters) == ([2], accum.Counters(8, 0, 2, 2, 2))
