@@ -5,8 +5,7 @@ from __future__ import annotations
 import importlib.util
 import sys
 
-from . import __version__
-from .errors import AccumError, ConfigError
+from . import AccumError, ConfigError, __version__
 
 HELP = """\
 usage: accum (--pt | --pd | --pt-expt) COMMAND ...
@@ -40,7 +39,7 @@ def _dispatch(argv: list[str]) -> int:
         print(f"accum {__version__}\n" if "--version" in argv else HELP, end="")
         return 0 if {"-h", "--help", "--version"}.intersection(argv) else 2
     if argv[at] == "plot":
-        from .deepmd import plot
+        from .deepmd.tools import plot
 
         return plot.main(argv[at + 1 :])
     if importlib.util.find_spec("deepmd") is None:

@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from accum.deepmd.settings import arguments
+from accum.deepmd.input.settings import arguments
 
 
 def table() -> str:

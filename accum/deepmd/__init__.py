@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..accumulator import Accumulator
+from .. import Accumulator
 
 __all__ = ["wrap"]
 
@@ -14,6 +14,8 @@ def wrap(trainer: Any, acc_freq: int = 1, **keys: Any) -> Accumulator:
 
     `keys` are those of `training.accum`, and `gradient_max_norm`, which defaults to the trainer's own.
     """
-    from .loop import attach
+    from . import plugin, trainers
+    from .run.loop import attach
 
+    plugin.require_hooks(trainers.backend_of(trainer))
     return attach(trainer, acc_freq, keys)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import argparse
 import functools
-import importlib
-import importlib.util
 import logging
 import sys
 import tempfile
@@ -13,32 +11,30 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from ..errors import ConfigError
-from . import inputs, plugin
-from .settings import Settings
-from .stock import replaced
+from .. import ConfigError
+from . import plugin
+from .input import checks
+from .input.settings import Settings
+from .internals import replaced
+from .tools.verify import Verifier
+from .trainers import BACKENDS, Trainer
 
-_BACKENDS = {"pytorch": "pt", "paddle": "pd", "pytorch-exportable": "pt_expt"}
-_INSTALL = {"torch": 'pip install "deepmd-kit[torch]"', "paddle": "pip install paddlepaddle"}
 
-
-def _prepare(argv: list[str]) -> tuple[str, argparse.Namespace, dict[str, Any]]:
+def _prepare(argv: list[str]) -> tuple[type[Trainer], argparse.Namespace, dict[str, Any]]:
     from deepmd.main import BACKEND_TABLE, parse_args
 
     flags = parse_args(argv)
-    backend = _BACKENDS.get(BACKEND_TABLE.get(flags.backend, ""))
+    backend = BACKENDS.get(BACKEND_TABLE.get(flags.backend, ""))
     if backend is None:
         raise ConfigError(f"the {flags.backend} backend is not supported. Put --pt, --pd or --pt-expt first.")
-    framework = "paddle" if backend == "pd" else "torch"
-    if importlib.util.find_spec(framework) is None:
-        raise ConfigError(f"{framework} is not installed. Install it with: {_INSTALL[framework]}")
-    return backend, flags, inputs.load(backend, {**vars(flags), "input_file": flags.INPUT})
-
-
-def _run(backend: str, flags: argparse.Namespace, content: dict[str, Any]) -> None:
+    content = checks.load(backend, {**vars(flags), "input_file": flags.INPUT})
     plugin.require_hooks(backend)
+    return backend, flags, content
+
+
+def _run(backend: type[Trainer], flags: argparse.Namespace, content: dict[str, Any]) -> None:
     with plugin.using(content):
-        sys.modules[f"deepmd.{backend}.entrypoints.main"].main(flags)
+        backend.module("entrypoints.main").main(flags)
 
 
 def train(argv: list[str]) -> int:
@@ -48,19 +44,16 @@ def train(argv: list[str]) -> int:
 
 def verify(argv: list[str]) -> int:
     """`argv` is a `train` command line. The trainer is built as for it, with every output sent elsewhere."""
-    from .verify import Verifier
-
     backend, flags, content = _prepare(argv)
-    if inputs.launched_ranks(backend) > 1:
+    if backend.launched_ranks() > 1:
         raise ConfigError("verify runs in one process. Start it without a launcher.")
     settings, verdicts = Settings.of(content["training"]), []
 
     def check(trainer: Any) -> None:
-        verifier = Verifier(trainer, settings)
+        verifier = Verifier(backend(trainer), settings)
         verdicts.extend([verifier.check(task) for task in trainer.model_keys])
 
-    plugin.require_hooks(backend)
-    entry = sys.modules[f"deepmd.{backend}.entrypoints.main"]
+    entry = backend.module("entrypoints.main")
     build = entry.get_trainer
 
     def get_trainer(*args: Any, **kwargs: Any) -> Any:
@@ -68,7 +61,7 @@ def verify(argv: list[str]) -> int:
         trainer.run = functools.partial(check, trainer)
         return trainer
 
-    converter = sys.modules["deepmd.dpmodel.train.entrypoint"] if backend == "pt_expt" else entry
+    converter = sys.modules[backend.input_module]
     convert = converter.update_deepmd_input
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))

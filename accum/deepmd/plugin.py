@@ -19,10 +19,12 @@ from typing import Any
 
 from dargs import Argument
 
-from ..errors import ConfigError
-from . import building, inputs, prefetch, reading, settings
-from .settings import Settings
-from .stock import BACKENDS, log, replaced, require
+from .. import ConfigError
+from .input import checks, reading, settings
+from .internals import log, replaced, require
+from .run import building
+from .run.loop import attach
+from .trainers import BACKENDS, Trainer
 
 _chosen: ContextVar[dict[str, Any] | None] = ContextVar("accum_input", default=None)
 
@@ -52,35 +54,23 @@ def _extend_schema(argcheck: ModuleType) -> None:
     vars(argcheck)["training_args"] = training_args
 
 
-def _hook_trainer(backend: str, module: ModuleType) -> None:
+def _hook_trainer(backend: type[Trainer], module: ModuleType) -> None:
     stock_init, stock_run = module.Trainer.__init__, module.Trainer.run
 
     @functools.wraps(stock_init)
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
         call = inspect.signature(stock_init).bind(self, *args, **kwargs)
         training = call.arguments.get("config", {}).get("training", {})
-        # What the trainer does not keep, and `wrap` needs.
-        self._accum_training = training
-        self._accum_restart = call.arguments.get("restart_model")
-        self._accum_epoch_batches = 1 if building.counts_epochs(training) else None
-        self._accum_wanted = "accum" in training or _chosen.get() is not None
-        if not self._accum_wanted:
-            return stock_init(self, *args, **kwargs)
-        if building.counts_epochs(training):
-            in_updates = building.with_epochs_in_updates(backend, call.arguments["config"])
-            call.arguments["config"], self._accum_epoch_batches = in_updates
-        with building.constructing(backend, module, Settings.of(training)):
-            return stock_init(*call.args, **call.kwargs)
+        wanted = "accum" in training or _chosen.get() is not None
+        with building.constructing(backend, self, call.arguments, wanted):
+            stock_init(*call.args, **call.kwargs)
 
     @functools.wraps(stock_run)
     def run(self: Any) -> None:
-        if not getattr(self, "_accum_wanted", False) or "run" in vars(self):  # `wrap` sets its own
-            return stock_run(self)
-        from .loop import attach
-
-        training = self._accum_training
-        attach(self, training.get("acc_freq", 1), training.get("accum") or {})
-        return self.run()
+        origin = backend.origin_of(self)
+        if origin.run is None and origin.wanted:
+            attach(self, origin.training.get("acc_freq", 1), origin.training.get("accum") or {})
+        (origin.run or functools.partial(stock_run, self))()
 
     module.Trainer.__init__, module.Trainer.run = init, run
 
@@ -93,7 +83,7 @@ def _asks_for_accum(path: str) -> bool:
         return False  # stock will say what is wrong
 
 
-def _hook_train(backend: str, module: ModuleType) -> None:
+def _hook_train(backend: type[Trainer], module: ModuleType) -> None:
     stock_train = module.train
 
     @functools.wraps(stock_train)
@@ -105,14 +95,13 @@ def _hook_train(backend: str, module: ModuleType) -> None:
                 return stock_train(*args, **kwargs)
             try:
                 require_hooks(backend)
-                content = inputs.load(backend, flags)
+                content = checks.load(backend, flags)
             except ConfigError as error:
                 print(f"accum: error: {error}", file=sys.stderr)
                 raise SystemExit(2) from None
-        reader = sys.modules["deepmd.dpmodel.train.entrypoint"] if backend == "pt_expt" else module
+        reader = sys.modules[backend.input_module]
         require(reader, "j_loader", "training entry point")
-        scope = prefetch.stopped_afterwards() if backend == "pd" else building.process_group(backend)
-        with using(content), replaced(reader, j_loader=lambda _: content), scope:
+        with using(content), replaced(reader, j_loader=lambda _: content), backend.command():
             return stock_train(*args, **kwargs)
 
     vars(module)["train"] = train
@@ -120,9 +109,9 @@ def _hook_train(backend: str, module: ModuleType) -> None:
 
 Hook = Callable[[ModuleType], None]
 _HOOKS: dict[str, tuple[str, Hook]] = {"deepmd.utils.argcheck": ("training_args", _extend_schema)}
-for _backend in BACKENDS:
-    _HOOKS[f"deepmd.{_backend}.train.training"] = "Trainer", functools.partial(_hook_trainer, _backend)
-    _HOOKS[f"deepmd.{_backend}.entrypoints.main"] = "train", functools.partial(_hook_train, _backend)
+for _backend in BACKENDS.values():
+    _HOOKS[f"deepmd.{_backend.name}.train.training"] = "Trainer", functools.partial(_hook_trainer, _backend)
+    _HOOKS[f"deepmd.{_backend.name}.entrypoints.main"] = "train", functools.partial(_hook_train, _backend)
 _hooked: set[str] = set()
 
 
@@ -134,10 +123,10 @@ def _apply(module: ModuleType) -> None:
         hook(module)
 
 
-def require_hooks(backend: str) -> None:
+def require_hooks(backend: type[Trainer]) -> None:
     """Fail clearly if stock would train without accum."""
     for name, (needs, _) in _HOOKS.items():
-        if name.startswith(("deepmd.utils.", f"deepmd.{backend}.")):
+        if name.startswith(("deepmd.utils.", f"deepmd.{backend.name}.")):
             module = importlib.import_module(name) if importlib.util.find_spec(name) else None
             require(module, needs, f"module {name}")
             assert module is not None

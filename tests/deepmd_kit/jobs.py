@@ -131,7 +131,16 @@ def inside(folder):
         os.chdir(before)
 
 
-def call(program, backend, arguments, folder):
+def false_default_device(backend):
+    """As in DeePMD-kit's own tests of `pt`: a tensor that is made without naming its device fails."""
+    if backend != "pt":
+        return contextlib.nullcontext()
+    import torch
+
+    return torch.device("cuda:99")
+
+
+def call(program, backend, arguments, folder, false_device=True):
     """`dp` or `accum`, as its console script would run it."""
     import deepmd.main
     import deepmd.utils.random
@@ -144,7 +153,7 @@ def call(program, backend, arguments, folder):
 
         paddle.utils.unique_name.switch()
     deepmd.utils.random.seed(1)  # pt_expt does not seed it
-    with inside(folder):
+    with inside(folder), false_default_device(false_device and backend):
         return {"dp": deepmd.main.main, "accum": accum.cli.main}[program](
             [f"--{backend}", *map(str, arguments)]
         )

@@ -10,13 +10,13 @@ from unittest import mock
 import kits
 import numpy as np
 
-from accum.deepmd.loop import Loop
-from accum.deepmd.stock import Stock
+from accum.deepmd.run.loop import Loop
+from accum.deepmd.trainers import Trainer
 from deepmd_kit.jobs import call
 
 jobs = json.loads(Path("jobs.json").read_text())
 kit = kits.make(sys.argv[1])
-if kit.name == "torch":
+if torch := kit.name == "torch":
     kit.start_ranks()
     mock.patch.multiple(kit.dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT).start()
 else:
@@ -26,24 +26,26 @@ else:
 for job in jobs:
     loops, forwards = [], []
 
-    def iterate(self, batch, real=Loop.iterate, job=job, loops=loops):
+    def train(self, span, *rest, real=Loop.train, job=job, loops=loops):
         loops.append(self)
-        if job["fault"] == "sigterm" and kit.rank == 1 and self.position == 2:
+        if job["fault"] == "sigterm" and kit.rank == 1 and span.stop == 4:
             os.kill(os.getpid(), signal.SIGTERM)
-        return real(self, batch)
+        return real(self, span, *rest)
 
-    def forward(self, batch, rate, real=Stock.forward, job=job, forwards=forwards):
-        loss, errors = real(self, batch, rate)
+    def forward(self, batch, *rest, real=Trainer.forward, job=job, forwards=forwards, **keys):
+        loss, errors = real(self, batch, *rest, **keys)
         forwards.append(batch.frames)
         if job["fault"] == "memory" and kit.rank == 1 and batch.frames > 1 and len(forwards) > 3:
-            loss.register_hook(lambda _: kit.lib.zeros([2**45]))  # a real failure, inside backward
+            loss.register_hook(
+                lambda _: loss.new_zeros(2**45) if torch else kit.lib.zeros([2**45])
+            )  # a real failure, inside backward
         return loss, errors
 
-    with mock.patch.object(Loop, "iterate", iterate), mock.patch.object(Stock, "forward", forward):
+    with mock.patch.object(Loop, "train", train), mock.patch.object(Trainer, "forward", forward):
         try:
-            status = call("accum", job["backend"], job["arguments"], job["folder"])
+            status = call("accum", job["backend"], job["arguments"], job["folder"], job["false_device"])
         except SystemExit as stop:
             status = stop.code
-    replica = np.concatenate([kit.numpy(p).ravel() for p in loops[0].stock.inner.parameters()])
+    replica = np.concatenate([kit.numpy(p).ravel() for p in loops[0].trainer.inner.parameters()])
     np.savez(Path(job["folder"]) / f"rank-{kit.rank}.npz", replica=replica, status=status)
     kit.dist.barrier()

@@ -6,7 +6,9 @@ import os
 import pytest
 import yaml
 
-from accum.deepmd import inputs, plugin  # noqa: F401 - the plugin adds training.accum to the schema
+from accum.deepmd import plugin  # noqa: F401 - it adds training.accum to the schema
+from accum.deepmd.input import checks
+from accum.deepmd.trainers.pt import Pt
 
 from .jobs import by_updates, call, merged, only, training
 
@@ -34,7 +36,7 @@ def test_every_form_reads_as_the_clean_file(bench):
     }
     for name, data in forms.items():
         (bench.folder / name).write_bytes(data)
-        loaded = inputs.load("pt", {"input_file": str(bench.folder / name)})
+        loaded = checks.load(Pt, {"input_file": str(bench.folder / name)})
         assert loaded == config and type(loaded["training"]["acc_freq"]) is int, name
     job = bench.job()
     assert (
@@ -132,6 +134,8 @@ def test_a_bad_command_line_or_layout(bench, capsys, monkeypatch):
     good = json.dumps(bench.config)
     assert_refused(bench, capsys, "input.json", good, "--pt, --pd", backend="tf")
     assert_refused(bench, capsys, "input.json", good, "--restart gone", flags=["--restart", "gone"])
+    monkeypatch.setattr("paddle.__version__", "2.6.2")
+    assert_refused(bench, capsys, "input.json", good, "2.6.2", "needs Paddle 3", "own index", backend="pd")
     monkeypatch.setenv("WORLD_SIZE", "3")
     for change, message in [
         (by_updates(1, global_acc_freq=2), "3 ranks"),

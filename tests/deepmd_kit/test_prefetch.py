@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import pytest
 
-from accum.deepmd import prefetch
+from accum.deepmd.trainers import prefetch
 
 from . import systems
 from .jobs import by_updates, call, only, training

@@ -17,8 +17,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import accum
-from accum.deepmd.plan import Plan
-from accum.deepmd.settings import Settings
+from accum.deepmd.input.settings import Settings
+from accum.deepmd.run.plan import Plan
+from accum.deepmd.trainers import Trainer
 
 from . import systems
 from .jobs import Job, by_micro_batches, by_updates, call, inside, load, only, training
@@ -54,6 +55,14 @@ def test_force_load_takes_a_checkpoint_that_lacks_a_parameter(bench):
     more = {"model": {"fitting_net": {"resnet_dt": True}}}
     flags = *bench.start, "--force-load"
     bench.job(more, by_updates()).run("accum", *flags).assert_matches(bench.job(more).run("dp", *flags))
+
+
+@only("pt")
+def test_a_restart_with_another_precision_keeps_the_counters(bench):
+    first = bench.accum(by_updates(), training(save_freq=2))
+    job = bench.job(by_updates(), {"model": {"fitting_net": {"precision": "float32"}}})
+    job.run("accum", "--restart", first.checkpoint(2))
+    assert job.journal("micro_steps") == [16] and "only the counters" in job.log()
 
 
 @only("pt")
@@ -136,7 +145,7 @@ def test_weights_that_are_not_finite_are_never_saved(bench):
 
 @only("pt")
 def test_another_version_warns_and_moved_internals_are_named(bench, monkeypatch):
-    from accum.deepmd.stock import log
+    from accum.deepmd.internals import log
 
     warnings, job = [], bench.job()
     monkeypatch.setattr("deepmd.__version__", "3.9.0")
@@ -203,6 +212,26 @@ def test_sigterm_to_every_process_finishes_the_window_and_saves(bench):
     assert "update/s" not in launch.output(job.folder)  # no progress bar in a file
 
 
+@pytest.mark.parametrize(
+    ("backend", "words"),
+    [
+        ("pd", "CUSOLVER_STATUS_INTERNAL_ERROR"),
+        ("pt", "cusolver error: CUSOLVER_STATUS_INTERNAL_ERROR"),
+        ("pt-expt", "run_func_(...) API call failed at model_container_runner.cpp"),
+    ],
+)
+def test_what_deepmd_takes_for_out_of_memory_halves_the_pieces(bench, words, monkeypatch):
+    def forward(self, batch, *rest, real=Trainer.forward):
+        if batch.frames > 2:
+            raise RuntimeError(words)
+        return real(self, batch, *rest)
+
+    monkeypatch.setattr(Trainer, "forward", forward)
+    ours = bench.accum(training(accum={"max_atoms": "auto"}))
+    ours.assert_matches(bench.stock())
+    assert "going on with max_atoms 12" in ours.log()
+
+
 def test_a_ramp(bench):
     """Every batch holds all four frames, so any window's gradient is stock's."""
     ours = bench.accum(by_updates(1, 4, ramp={"1": 2, "3": 3}), training(disp_freq=1))
@@ -225,7 +254,7 @@ def test_the_plan_counts_the_windows_that_it_makes(acc_freq, ramp, end):
 
 @only("pt", "pd")
 def test_the_log_suggests_an_acc_freq_and_plot_draws_the_run(bench, capsys):
-    from accum.deepmd import plot
+    from accum.deepmd.tools import plot
 
     job = bench.accum(by_updates(2, noise_scale=True), training(numb_steps=12, disp_freq=6))
     last = job.journal()[-1]
@@ -248,6 +277,11 @@ def test_a_terminal_gets_a_progress_bar(bench, capsys, monkeypatch):
     assert "4/4" in capsys.readouterr().err and "4/4" not in job.log()
 
 
+def off_in_pieces(self, batch, *rest, real=Trainer.forward):
+    loss, errors = real(self, batch, *rest)
+    return loss * (1.001 if batch.frames == 1 else 1), errors
+
+
 def test_verify_passes_writes_nothing_and_catches_a_mismatch(bench, capsys, monkeypatch):
     job = bench.job(
         by_micro_batches(stat_file="stats", save_dir="saved", accum={"max_atoms": 6}), training(2)
@@ -257,6 +291,6 @@ def test_verify_passes_writes_nothing_and_catches_a_mismatch(bench, capsys, monk
     out = capsys.readouterr().out
     assert "8 frames of 6 atoms" in out and "8 micro-steps" in out and out.count("peak memory") == 2
     assert os.listdir(job.folder) == ["input.json"]
-    monkeypatch.setattr("accum.normalize.clip_factor", lambda *_: 1.001)
+    monkeypatch.setattr(Trainer, "forward", off_in_pieces)
     assert call("accum", bench.backend, verify, job.folder) == 1
     assert "1.0e-03 (limit 1e-10): MISMATCH" in capsys.readouterr().out

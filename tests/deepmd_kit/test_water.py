@@ -67,15 +67,15 @@ sys.exit(status)
 # Gives each forward and backward pass only so many MB more than the process holds before the first.
 CAPPED = """
 import re, resource, sys, accum.cli
-from accum.deepmd.stock import Stock
-room, forward, limit = float(sys.argv.pop(1)) * 1e6, Stock.forward, []
+from accum.deepmd.trainers import Trainer
+room, forward, limit = float(sys.argv.pop(1)) * 1e6, Trainer.forward, []
 def capped(*arguments):
     if not limit:
         held = int(re.search(r"VmData:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
         limit.append(held + int(room))
         resource.setrlimit(resource.RLIMIT_DATA, (limit[0], resource.RLIM_INFINITY))
     return forward(*arguments)
-Stock.forward = capped
+Trainer.forward = capped
 sys.exit(accum.cli.main())
 """
 

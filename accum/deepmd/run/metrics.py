@@ -10,16 +10,6 @@ from typing import Any, NamedTuple
 _PER_ATOM = re.compile(r"_(f|fr|pf|ae)$|local|^l2_(pref_)?force|^l2_atom_ener")
 
 
-class Number(float):
-    """A result that stock's loop can treat as a tensor. Its backward pass has already been run."""
-
-    def backward(self) -> None:
-        """Inert."""
-
-    def item(self) -> float:
-        return float(self)
-
-
 class Record(NamedTuple):
     task: str
     weight: float
@@ -31,7 +21,7 @@ class Record(NamedTuple):
         return self._replace(errors=values)
 
 
-def pool(records: Iterable[Record], task: str) -> dict[str, Number]:
+def pool(records: Iterable[Record], task: str) -> dict[str, float]:
     """The errors of `task`, from records on the host. NaN, a missing label, stays only where all are."""
     sums: dict[str, list[float]] = {}
     for record in records:
@@ -42,4 +32,4 @@ def pool(records: Iterable[Record], task: str) -> dict[str, Number]:
                 entry[0] += weight * (value * value if name.startswith("rmse") else value)
                 entry[1] += weight
     means = {name: total / weight if weight else math.nan for name, (total, weight) in sums.items()}
-    return {name: Number(math.sqrt(m) if name.startswith("rmse") else m) for name, m in means.items()}
+    return {name: math.sqrt(m) if name.startswith("rmse") else m for name, m in means.items()}

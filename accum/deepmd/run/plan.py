@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .settings import Settings
+from ..input.settings import Settings
 
 
 class Span(NamedTuple):

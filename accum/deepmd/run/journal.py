@@ -8,8 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..errors import ConfigError
-from ..window import Counters, Update
+from ... import ConfigError, Counters, Update
 
 NAME = "accum.jsonl"
 FORMAT = 1

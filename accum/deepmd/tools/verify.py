@@ -15,14 +15,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import ConfigError
-from . import pieces, reporting
-from .driver import Driver
-from .frameworks import Framework, is_out_of_memory
-from .pieces import Batch
-from .plan import Plan
-from .settings import Settings
-from .stock import Stock
+from ... import ConfigError
+from ..data.batch import Batch, has_frames
+from ..input.settings import Settings
+from ..run import reporting
+from ..run.driver import Driver
+from ..run.plan import Plan
+from ..trainers import Trainer
+from ..trainers.frameworks import Framework
 
 _TOLERANCE = {"float64": 1e-10, "float32": 1e-4}
 _HALF_TOLERANCE = 5e-2
@@ -66,11 +66,11 @@ def measure(framework: Framework, work: Callable[[], object]) -> Cost:
     return Cost(seconds, (peak - before) / 1e6)
 
 
-def _alike(stock: Stock, task: str, count: int) -> list[Batch]:
+def _alike(trainer: Trainer, task: str, count: int) -> list[Batch]:
     """`count` training batches that can be joined into one: of one width, and with the same labels."""
     kinds: dict[Any, list[Batch]] = {}
     while True:
-        batch = stock.next_batch(task)
+        batch = trainer.next_batch(task)
         found = tuple((name, float(v)) for name, v in batch.labels.items() if name.startswith("find_"))
         given = tuple(name for name, value in batch.inputs.items() if value is not None)
         kind = kinds.setdefault((batch.width, found, given), [])
@@ -83,7 +83,7 @@ def _joined(framework: Framework, batches: list[Batch]) -> Batch:
     def join(parts: list[dict[str, Any]]) -> dict[str, Any]:
         return {
             name: framework.concat([part[name] for part in parts])
-            if pieces.has_frames(name, value, batches[0].frames)
+            if has_frames(name, value, batches[0].frames)
             else value
             for name, value in parts[0].items()
         }
@@ -92,33 +92,32 @@ def _joined(framework: Framework, batches: list[Batch]) -> Batch:
 
 
 class Verifier:
-    def __init__(self, trainer: Any, settings: Settings) -> None:
-        self._stock = stock = Stock(trainer)
+    def __init__(self, trainer: Trainer, settings: Settings) -> None:
+        self._trainer = trainer
         self._settings = dataclasses.replace(
             settings, max_grad_norm=None, nonfinite="raise", noise_scale=False
         )
-        self._params = list(stock.inner.parameters())
+        self._params = list(trainer.inner.parameters())
         self._gradient: NDArray[np.float64] = np.zeros(0)
-        self._driver = Driver(stock, self._settings, lambda _: self._keep_gradient())
-        self._rate = float(trainer.lr_schedule.start_lr)
-        stock.pad_batches()
-        stock.framework.set_rate(stock.optimizer, stock.scheduler, 0.0)  # both passes see the same weights
-        stock.wrapper.train()
+        self._driver = Driver(trainer, self._settings, lambda _: self._keep_gradient())
+        self._rate = float(trainer.stock.lr_schedule.start_lr)
+        trainer.pad_batches()
+        trainer.set_rate(0.0)  # both passes see the same weights
+        trainer.wrapper.train()
 
     def _keep_gradient(self) -> None:
-        numpy = self._stock.framework.numpy
+        numpy = self._trainer.framework.numpy
         parts = [np.zeros(tuple(p.shape)) if p.grad is None else numpy(p.grad) for p in self._params]
         self._gradient = np.concatenate([part.ravel() for part in parts], dtype=np.float64)
 
     def _accumulate(self, batches: list[Batch]) -> None:
-        self._driver.begin(len(batches), self._rate)
-        for i, batch in enumerate(batches, 1):
-            self._driver.feed(batch, last=i == len(batches))
+        with self._trainer.updating():
+            self._driver.run(batches, self._rate)
 
     def _one_batch(self, batch: Batch) -> None:
         """A plain backward pass, in which accum has no part."""
         with self._driver.acc.paused():
-            self._stock.forward(batch, self._stock.framework.rate_argument(self._rate))[0].backward()
+            self._trainer.forward(batch, self._rate)[0].backward()
             self._keep_gradient()
 
     def _tolerance(self) -> float:
@@ -126,23 +125,23 @@ class Verifier:
         return max(_TOLERANCE.get(dtype, _HALF_TOLERANCE) for dtype in dtypes)
 
     def check(self, task: str) -> bool:
-        stock, settings = self._stock, self._settings
+        trainer, settings = self._trainer, self._settings
         count = max(Plan(settings, 1, 0, 1).acc_freq(index) for index in (0, *settings.ramp))
         if count == 1 and settings.max_atoms is None:
             count = _DEFAULT_BATCHES
             print(f"The input accumulates nothing, so this checks acc_freq {count}.")
-        batches = _alike(stock, task, count)
-        whole = _joined(stock.framework, batches)
+        batches = _alike(trainer, task, count)
+        whole = _joined(trainer.framework, batches)
         with reporting.progress(3, 0, "pass") as advance:
             self._accumulate(batches[:1])  # the first pass of a process pays for its start-up
             advance()
-            accumulated = measure(stock.framework, lambda: self._accumulate(batches))
+            accumulated = measure(trainer.framework, lambda: self._accumulate(batches))
             gradient, passes = self._gradient, len(self._driver.records)
             advance()
             try:
-                plain = measure(stock.framework, lambda: self._one_batch(whole))
+                plain = measure(trainer.framework, lambda: self._one_batch(whole))
             except Exception as error:
-                if not is_out_of_memory(error):
+                if not trainer.framework.is_out_of_memory(error):
                     raise
                 raise ConfigError(
                     f"The {whole.frames} frames do not fit in memory as one batch, so there is nothing to "
@@ -151,7 +150,7 @@ class Verifier:
             advance()
         difference, size = np.linalg.norm(gradient - self._gradient), np.linalg.norm(self._gradient)
         error_ratio, tolerance = difference / size if size else math.nan, self._tolerance()
-        title = f"Task {task}: " if stock.trainer.multi_task else ""
+        title = f"Task {task}: " if trainer.multi_task else ""
         print(f"{title}{whole.frames} frames of {whole.width} atoms")
         print(f"  {'one batch:':<24}{plain}")
         print(f"  {f'{passes} micro-steps:':<24}{accumulated}")

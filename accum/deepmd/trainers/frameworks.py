@@ -10,11 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 _OUT_OF_MEMORY = re.compile(
-    r"out of memory|can't allocate memory|bad_alloc|ResourceExhausted|ALLOC_FAILED", re.I
+    r"out of memory|can't allocate memory|bad_alloc|ResourceExhausted|ALLOC_FAILED"
+    r"|CUSOLVER_STATUS_INTERNAL_ERROR",
+    re.I,
 )
 
 
-def is_out_of_memory(error: Exception) -> bool:
+def _says_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
@@ -29,10 +31,8 @@ class Torch:
         return self.dist.get_world_size() if self.dist.is_available() and self.dist.is_initialized() else 1
 
     def sum(self, values: list[float]) -> list[float]:
-        device = "cuda" if self.dist.get_backend() == "nccl" else "cpu"
-        tensor = self.lib.tensor(values, dtype=self.lib.float64, device=device)
-        self.dist.all_reduce(tensor)
-        return tensor.tolist()
+        """An object collective, which asks the group for a device that it carries."""
+        return np.sum(self.gather(values), axis=0).tolist()
 
     def gather(self, value: Any) -> list[Any]:
         values = [None] * self.ranks()
@@ -46,12 +46,10 @@ class Torch:
     def concat(self, tensors: list[Any]) -> Any:
         return self.lib.cat(tensors).detach().requires_grad_(tensors[0].requires_grad)
 
-    def rate_argument(self, rate: float) -> Any:
-        return rate
+    def is_out_of_memory(self, error: Exception) -> bool:
+        from deepmd.pt.utils.auto_batch_size import AutoBatchSize
 
-    def set_rate(self, optimizer: Any, scheduler: Any, rate: float) -> None:
-        for group in optimizer.param_groups:
-            group["lr"] = rate
+        return _says_out_of_memory(error) or AutoBatchSize(silent=True).is_oom_error(error)
 
     def load(self, path: str) -> Any:
         return self.lib.load(path, map_location="cpu", weights_only=True)
@@ -95,13 +93,8 @@ class Paddle:
     def concat(self, tensors: list[Any]) -> Any:
         return self.lib.concat(tensors).detach()
 
-    def rate_argument(self, rate: float) -> Any:
-        from deepmd.pd.utils.env import DEFAULT_PRECISION
-
-        return self.lib.full([], rate, DEFAULT_PRECISION)
-
-    def set_rate(self, optimizer: Any, scheduler: Any, rate: float) -> None:
-        scheduler.last_lr = rate
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return _says_out_of_memory(error)
 
     def load(self, path: str) -> Any:
         return self.lib.load(path, return_numpy=True)
@@ -120,7 +113,3 @@ class Paddle:
 
 
 Framework = Torch | Paddle
-
-
-def of(backend: str) -> Framework:
-    return Paddle() if backend == "pd" else Torch()

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import copy
-import importlib
-import os
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,28 +11,22 @@ from typing import Any
 from dargs import Argument
 from dargs.dargs import ArgumentError
 
-from .. import config as schema
-from ..errors import ConfigError
+from ... import ConfigError
+from ... import config as schema
+from ..internals import log
+from ..trainers import Trainer
 from . import reading
-from .building import counts_epochs
-from .pieces import terms_of
-from .settings import Settings, as_count, clean
-from .stock import log
-
-_SUFFIXES = {"pt": ".pt", "pd": ".pd", "pt_expt": ".pt"}
+from .settings import Settings, as_count, clean, counts_epochs
 
 
-def launched_ranks(backend: str) -> int:
-    return int(os.environ.get("PADDLE_TRAINERS_NUM" if backend == "pd" else "WORLD_SIZE", 1))
-
-
-def load(backend: str, flags: Mapping[str, Any]) -> dict[str, Any]:
+def load(backend: type[Trainer], flags: Mapping[str, Any]) -> dict[str, Any]:
     """The input that `flags`, the arguments of stock's `train`, name: cleaned, and known to be good."""
+    backend.check_installed()
     for flag in ("init_model", "restart", "finetune", "init_frz_model"):
         path = flags.get(flag)
         # --finetune also takes the names of published models.
         named = flag == "finetune" and not str(path).endswith((".pt", ".pd", ".pte", ".pt2"))
-        if path and not named and not any(Path(path + end).is_file() for end in ("", _SUFFIXES[backend])):
+        if path and not named and not any(Path(path + end).is_file() for end in ("", backend.suffix)):
             raise ConfigError(f"--{flag.replace('_', '-')} {path}: there is no such file. Check the path.")
     try:
         content = reading.read(flags["input_file"])
@@ -44,7 +36,7 @@ def load(backend: str, flags: Mapping[str, Any]) -> dict[str, Any]:
     return content
 
 
-def _check(backend: str, content: dict[str, Any], borrowed_model: bool) -> None:
+def _check(backend: type[Trainer], content: dict[str, Any], borrowed_model: bool) -> None:
     for section in ("model", "training"):
         if not isinstance(content.get(section), dict):
             near = schema.nearest(section, [name for name in map(str, content) if name != section], 0.7)
@@ -58,22 +50,24 @@ def _check(backend: str, content: dict[str, Any], borrowed_model: bool) -> None:
         training["accum"] = {} if training["accum"] is None else clean(training["accum"])
     settings = Settings.of(training)
     full = _normalized(backend, content, borrowed_model)
-    training, ranks = full["training"], launched_ranks(backend)
+    training, ranks = full["training"], backend.launched_ranks()
 
-    zero_stage = training.get("zero_stage", 0) if backend != "pd" else 0
+    zero_stage = training.get("zero_stage", 0) if "zero_stage" not in backend.lacks else 0
     settings.check_run(full.get("optimizer", {}).get("type", "Adam"), zero_stage, ranks)
     if counts_epochs(training):
         settings.batches_per_epoch_unit(ranks)
     for loss in full.get("loss_dict", {"": full.get("loss", {})}).values() if settings.weighs_terms else ():
-        terms_of(backend, loss.get("type", "ener"), loss.get("loss_func"))
-    for name in ("enable_ema", "zero_stage") if backend == "pd" else ():
+        backend.terms_of(loss.get("type", "ener"), loss.get("loss_func"))
+    for name in backend.lacks:
         if training.get(name):
-            log.warning("accum: training.%s has no effect, since DeePMD-kit lacks it on Paddle.", name)
+            log.warning(
+                "accum: training.%s has no effect, since DeePMD-kit lacks it on %s.", name, backend.title
+            )
     for where, data in _data_sections(training):
         _check_data(where, data)
 
 
-def _normalized(backend: str, content: dict[str, Any], borrowed_model: bool) -> dict[str, Any]:
+def _normalized(backend: type[Trainer], content: dict[str, Any], borrowed_model: bool) -> dict[str, Any]:
     """A copy that has passed DeePMD-kit's own schema. A model from a checkpoint is not known yet."""
     from deepmd.utils import argcheck
     from deepmd.utils.compat import update_deepmd_input
@@ -82,8 +76,7 @@ def _normalized(backend: str, content: dict[str, Any], borrowed_model: bool) -> 
     multi_task = "model_dict" in full["model"]
     try:
         if multi_task and not borrowed_model:
-            sharing = importlib.import_module(f"deepmd.{backend}.utils.multi_task")
-            full["model"], _ = sharing.preprocess_shared_params(full["model"])
+            full["model"], _ = backend.module("utils.multi_task").preprocess_shared_params(full["model"])
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # stock gives the same ones in a moment
             full = update_deepmd_input(full, warning=False, dump=None)

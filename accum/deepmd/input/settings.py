@@ -9,9 +9,8 @@ from typing import Any
 
 from dargs import Argument
 
-from .. import config
-from ..config import is_count, key
-from ..errors import ConfigError
+from ... import ConfigError, config
+from ...config import is_count, key
 
 _PREFIX = "training.accum."
 _FROM_THE_ENGINE = ("nonfinite", "lr_scale", "noise_scale")
@@ -50,6 +49,10 @@ def arguments() -> list[Argument]:
             '`{"update index": acc_freq, ...}`. `acc_freq` holds until the first index.'),
         *(argument for argument in config.arguments() if argument.name in _FROM_THE_ENGINE),
     ]  # fmt: skip
+
+
+def counts_epochs(training: Mapping[str, Any]) -> bool:
+    return bool(training.get("numb_epoch") or training.get("num_epoch_dict"))
 
 
 def clean(keys: Any) -> Any:

@@ -7,8 +7,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ..errors import ConfigError
-from .stock import log
+from ... import ConfigError
+from ..internals import log
 
 MAX_BYTES = 64 * 1024 * 1024
 MAX_DEPTH = 100

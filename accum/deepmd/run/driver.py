@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from ..accumulator import Accumulator
-from ..errors import AccumError
-from ..window import Update
-from . import metrics, pieces
-from .frameworks import is_out_of_memory
-from .metrics import Number, Record
-from .pieces import Batch
-from .settings import Settings
-from .stock import Stock, log
+from ... import AccumError, Accumulator, Update
+from ..data.batch import Batch, split
+from ..data.terms import count_atoms
+from ..input.settings import Settings
+from ..internals import log
+from ..trainers import Trainer
+from . import metrics
+from .metrics import Record
 
 
 class Pool(NamedTuple):
@@ -32,21 +31,18 @@ class Share(NamedTuple):
 
 
 class Driver:
-    def __init__(self, stock: Stock, settings: Settings, on_update: Callable[[Update], object]) -> None:
-        settings.check_run(stock.optimizer_type, stock.zero_stage, stock.ranks)
-        self._stock, self._settings = stock, settings
-        self._tasks: list[str] = stock.trainer.model_keys
-        self._terms = {task: stock.terms(task) for task in self._tasks if settings.weighs_terms}
-        self._auto = settings.max_atoms == "auto"
+    def __init__(self, trainer: Trainer, settings: Settings, on_update: Callable[[Update], object]) -> None:
+        settings.check_run(trainer.optimizer_type, trainer.zero_stage, trainer.ranks)
+        self._trainer, self._settings = trainer, settings
+        self._tasks = trainer.tasks
+        self._terms = {task: trainer.terms(task) for task in self._tasks if settings.weighs_terms}
         self._max_atoms = settings.max_atoms if isinstance(settings.max_atoms, int) else None
         self._length = 1
-        self._rate: Any = None
-        self._held: list[Batch] = []
         self._piece: Batch | None = None  # the one whose forward or backward pass is running
         self.records: list[Record] = []
         self.acc = Accumulator(
-            stock.wrapper,
-            stock.optimizer,
+            trainer.wrapper,
+            trainer.optimizer,
             acc_freq=lambda _: self._length,
             max_grad_norm=settings.max_grad_norm,
             lr_scale=settings.lr_scale,
@@ -55,57 +51,51 @@ class Driver:
             on_update=on_update,
         )
         if settings.weighs_terms:
-            stock.pad_batches()
+            trainer.pad_batches()
 
-    def begin(self, batches: int, rate: float) -> None:
-        """Start a window. `rate` is the schedule's, which sets the loss's prefactors."""
-        self._length = batches
-        self._rate = self._stock.framework.rate_argument(rate)
-        self._held, self.records = [], []
-
-    def feed(self, batch: Batch, last: bool) -> Update | None:
-        """Add a batch to the window. The `last` one closes it."""
-        by_frames = self._settings.weight == "frames"
-        if by_frames or self._auto:
-            self._held.append(batch)
-        if by_frames and not last:
-            return None  # the atoms of the whole window decide each batch's share of the force term
-        pools = self._window_pools() if by_frames else {}
-        todo = self._held if by_frames else [batch]
+    def run(self, window: list[Batch], rate: float) -> Update:
+        """Make one update from this rank's batches. `rate` is the schedule's, and sets the prefactors."""
+        self._length = len(window)
+        pools = self._window_pools(window) if self._settings.weight == "frames" else {}
         while True:
             try:
-                return self._run(todo, pools, last)
+                return self._run(window, pools, rate)
             except Exception as error:
                 if not self._shrink(error):
                     raise
             # Outside the handler, so that the traceback no longer holds the failed pass's tensors.
             self.acc.discard()
-            self._stock.framework.free_memory()
-            todo, self.records = self._held, []
+            self._trainer.framework.free_memory()
 
-    def _run(self, batches: list[Batch], pools: dict[str, Pool], last: bool) -> Update | None:
-        shares = [share for batch in batches for share in self._shares(batch, pools.get(batch.task))]
+    def _run(self, window: list[Batch], pools: dict[str, Pool], rate: float) -> Update:
+        self.records = []
+        shares = [share for batch in window for share in self._shares(batch, pools.get(batch.task))]
         for share in shares:
-            with self.acc.micro_step(last=last and share is shares[-1]) as step:
+            with self.acc.micro_step(last=share is shares[-1]) as step:
                 self._piece = share.piece
-                loss, errors = self._stock.forward(share.piece, self._rate)
+                loss, errors = self._trainer.forward(share.piece, rate)
                 step.backward(loss if share.loss_factor == 1 else loss * share.loss_factor, share.weight)
                 self._piece = None
                 del loss
             self.records.append(Record(share.piece.task, share.weight, share.atom_weight, _detached(errors)))
+        assert step.update is not None
         return step.update
 
     def _shrink(self, error: Exception) -> bool:
         """Halve the pieces if `error` calls for it."""
         piece, self._piece = self._piece, None
-        if piece is None or self._settings.max_atoms is None or not is_out_of_memory(error):
+        if (
+            piece is None
+            or self._settings.max_atoms is None
+            or not self._trainer.framework.is_out_of_memory(error)
+        ):
             return False
         if piece.frames == 1:
             raise AccumError(
                 f"One frame of {piece.width} atoms does not fit in memory, and a frame cannot be split. "
                 "Use a smaller model or cutoff, or a device with more memory."
             ) from error
-        if not self._auto:
+        if self._settings.max_atoms != "auto":
             return False
         self._max_atoms = (piece.frames + 1) // 2 * piece.width
         log.warning(
@@ -114,22 +104,22 @@ class Driver:
         return True
 
     def _atoms(self, batch: Batch) -> int:
-        terms, stock = self._terms[batch.task], self._stock
-        types = stock.framework.numpy(batch.inputs["atype"])
-        return pieces.count_atoms(types, terms, stock.excluded_types(batch.task))
+        terms, trainer = self._terms[batch.task], self._trainer
+        types = trainer.framework.numpy(batch.inputs["atype"])
+        return count_atoms(types, terms, trainer.excluded_types(batch.task))
 
-    def _window_pools(self) -> dict[str, Pool]:
+    def _window_pools(self, window: list[Batch]) -> dict[str, Pool]:
         totals = [0.0] * (2 * len(self._tasks))
-        for batch in self._held:
+        for batch in window:
             at = 2 * self._tasks.index(batch.task)
             totals[at] += batch.frames
             totals[at + 1] += self._atoms(batch)
-        if self._stock.ranks > 1:
-            totals = self._stock.framework.sum(totals)
+        if self._trainer.ranks > 1:
+            totals = self._trainer.framework.sum(totals)
         return {t: Pool(totals[2 * i], totals[2 * i + 1], totals[2 * i]) for i, t in enumerate(self._tasks)}
 
     def _shares(self, batch: Batch, pool: Pool | None) -> Iterator[Share]:
-        parts = list(pieces.split(batch, self._max_atoms))
+        parts = list(split(batch, self._max_atoms))
         if pool is None and len(parts) == 1:
             yield Share(parts[0], 1.0, 1.0, 1.0)
             return
@@ -137,27 +127,29 @@ class Driver:
         pool = pool or Pool(batch.frames, sum(atoms), 1.0)
         for part, own in zip(parts, atoms, strict=True):
             per_atom = own * pool.frames / (pool.atoms * part.frames) if pool.atoms else 1.0
-            factor = self._terms[batch.task].weigh(
-                self._stock.backend, part.labels, per_atom, pool.frames / part.frames
-            )
+            terms, summed = self._terms[batch.task], pool.frames / part.frames
+            for name, factor in terms.factors(per_atom, summed).items():
+                if name in part.labels and factor != 1:
+                    part.labels[name] = self._trainer.scaled_flag(part.labels[name], factor)
             weight = pool.weight * part.frames / pool.frames
-            yield Share(part, weight, weight * per_atom, factor)
+            yield Share(part, weight, weight * per_atom, summed if terms.all_summed else 1.0)
 
-    def evaluate(self, batch: Batch, forward: Callable[[Batch], dict[str, Any]]) -> dict[str, Number]:
-        """The errors of a validation batch, in pieces no larger than training's."""
+    def evaluate(self, batch: Batch, rate: float) -> dict[str, float]:
+        """The errors of a batch that is not trained on, in pieces no larger than training's."""
         while True:
             try:
                 records = []
                 for share in self._shares(batch, None):
                     self._piece = share.piece
-                    record = Record(batch.task, share.weight, share.atom_weight, forward(share.piece))
-                    records.append(record.on_host())
+                    errors = self._trainer.forward(share.piece, rate, learning=False)[1]
+                    records.append(Record(batch.task, share.weight, share.atom_weight, errors).on_host())
+                    del errors
                 self._piece = None
                 return metrics.pool(records, batch.task)
             except Exception as error:
                 if not self._shrink(error):
                     raise
-            self._stock.framework.free_memory()
+            self._trainer.framework.free_memory()
 
 
 def _detached(errors: dict[str, Any]) -> dict[str, Any]:

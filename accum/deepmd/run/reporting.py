@@ -1,4 +1,4 @@
-"""What a run tells its user: the start-up line, advice, a progress bar and TensorBoard's gradient norms."""
+"""What a run tells its user: the start-up line, advice and a progress bar."""
 
 from __future__ import annotations
 
@@ -6,30 +6,28 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
-import numpy as np
-
-from ..window import Update
+from ... import Update
+from ..internals import log
+from ..trainers import Trainer
 from .plan import Plan
-from .stock import Stock
 
 
 def _spread(low: int, high: int) -> str:
     return str(low) if low == high else f"{low} to {high}"
 
 
-def startup_line(stock: Stock, plan: Plan, position: int, index: int) -> str:
+def startup_line(trainer: Trainer, plan: Plan, position: int, index: int) -> str:
     count, last_start = plan.windows(position, index, plan.end)
     changes = [start for start in plan.settings.ramp if index < start < index + count]
     totals = [plan.global_batches(i) for i in (index, *changes)]
     batch = f"{_spread(min(totals), max(totals))} batch{'es' * (max(totals) > 1)}"
-    batch += f" over {stock.ranks} rank{'s' * (stock.ranks > 1)}"
-    if sizes := stock.batch_sizes():
+    batch += f" over {trainer.ranks} rank{'s' * (trainer.ranks > 1)}"
+    if sizes := trainer.batch_sizes():
         batch = f"{_spread(min(totals) * min(sizes), max(totals) * max(sizes))} frames ({batch})"
     line = f"accum: effective batch {batch}, {count} updates"
     if count:
-        line += f", final rate {stock.trainer.lr_schedule.value(last_start) * plan.settings.lr_scale:.2e}"
+        line += f", final rate {trainer.rate(last_start) * plan.settings.lr_scale:.2e}"
     return line + (f", going on after update {index}" if position else "")
 
 
@@ -69,29 +67,9 @@ def progress(total: int, done: int, unit: str, show: bool = True) -> Iterator[Ca
     try:
         from tqdm.contrib.logging import tqdm_logging_redirect
     except ImportError:
-        logging.getLogger("deepmd.accum").info("accum: for a progress bar, pip install tqdm")
+        log.info("accum: for a progress bar, pip install tqdm")
         yield lambda: None
         return
     loggers = [logging.getLogger("deepmd")]
     with tqdm_logging_redirect(total=total, initial=done, unit=unit, loggers=loggers) as bar:
         yield bar.update
-
-
-def summary_writer(folder: str) -> Any:
-    from torch.utils.tensorboard import SummaryWriter
-
-    return SummaryWriter(log_dir=folder, filename_suffix=".accum")
-
-
-def write_gradient_norms(writer: Any, stock: Stock, update: Update, clip: float, task: str, at: int) -> None:
-    """What stock's own clip writes to TensorBoard. Call it while the clipped gradients are in place."""
-    writer.add_scalar(f"{task}/grad/total_norm", update.grad_norm, at)
-    if stock.zero_stage >= 2:
-        return
-    unclip = max(1.0, update.grad_norm / clip)
-    norms = {
-        n: p.grad.norm().item() * unclip for n, p in stock.wrapper.named_parameters() if p.grad is not None
-    }
-    writer.add_histogram(f"{task}/grad/param_norms", np.array(list(norms.values()), np.float32), at)
-    for name in sorted(norms, key=norms.__getitem__, reverse=True)[:10]:
-        writer.add_scalar(f"{task}/grad_top10/{name}", norms[name], at)

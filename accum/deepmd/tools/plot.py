@@ -7,8 +7,8 @@ import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..errors import ConfigError
-from . import journal
+from ... import ConfigError
+from ..run import journal
 
 Curve = dict[int, float]
 _JOURNAL_PANELS = {

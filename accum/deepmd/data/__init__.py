@@ -1,0 +1,1 @@
+"""Batches: what they hold, and how they are cut."""

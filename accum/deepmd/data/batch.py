@@ -1,0 +1,46 @@
+"""A batch that has been read, and its pieces."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+
+class Batch(NamedTuple):
+    task: str
+    inputs: dict[str, Any]
+    labels: dict[str, Any]
+
+    @property
+    def frames(self) -> int:
+        counts = self.inputs.get("n_node")  # a ragged batch has no frame axis
+        return int((self.inputs["atype"] if counts is None else counts).shape[0])
+
+    @property
+    def width(self) -> int:
+        """Atoms a frame, padding included."""
+        return int(self.inputs["atype"].shape[-1])
+
+
+def has_frames(name: str, value: Any, frames: int) -> bool:
+    return not name.startswith("find_") and len(getattr(value, "shape", ())) > 0 and value.shape[0] == frames
+
+
+def cut(values: Mapping[str, Any], frames: int, start: int, stop: int) -> dict[str, Any]:
+    return {k: v[start:stop] if has_frames(k, v, frames) else v for k, v in values.items()}
+
+
+def frames_per_piece(width: int, max_atoms: int) -> int:
+    return max(1, max_atoms // width)
+
+
+def split(batch: Batch, max_atoms: int | None) -> Iterator[Batch]:
+    """Pieces of whole frames. Each has dicts of its own, since some losses write to them."""
+    frames = batch.frames
+    size = frames if max_atoms is None else frames_per_piece(batch.width, max_atoms)
+    if size >= frames:
+        yield Batch(batch.task, dict(batch.inputs), dict(batch.labels))
+        return
+    for start in range(0, frames, size):
+        inputs, labels = (cut(part, frames, start, start + size) for part in (batch.inputs, batch.labels))
+        yield Batch(batch.task, inputs, labels)

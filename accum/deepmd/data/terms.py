@@ -1,0 +1,59 @@
+"""The weight that each term of the loss needs for the pieces of a batch to add up.
+
+A loss has terms that average over frames (energy), terms that average over atoms (force), and sometimes
+terms that sum over frames. A piece enters the window with its share of the frames as weight. The other
+terms are corrected through the `find_*` labels, by which DeePMD-kit multiplies each term's prefactor.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ... import ConfigError
+
+
+class Terms(NamedTuple):
+    """How one loss averages. Whatever is not named here averages over frames."""
+
+    per_atom: tuple[str, ...] = ()
+    """`find_*` labels of the terms that average over atoms."""
+    under_force: tuple[str, ...] = ()
+    """Of the terms that average over frames but are also multiplied by `find_force`."""
+    summed: tuple[str, ...] = ()
+    """Of the terms that sum over frames."""
+    all_summed: bool = False
+    masked: bool = True
+    """Whether padding and excluded types are left out of the count of atoms."""
+
+    def factors(self, per_atom: float, summed: float) -> dict[str, float]:
+        """What each `find_*` label is to be multiplied by."""
+        return {
+            **dict.fromkeys(self.per_atom, per_atom),
+            **dict.fromkeys(self.under_force, 1 / (per_atom or 1)),
+            **dict.fromkeys(self.summed, summed),
+        }
+
+
+def terms_of(kind: str, loss_func: str | None, label: str = "") -> Terms:
+    """The terms of the loss of type `kind`, or an error if pieces of it do not add up."""
+    if kind in ("ener", "ener_hess"):
+        return Terms(("find_force", "find_atom_ener"), under_force=("find_drdq",))
+    if kind == "dos":
+        return Terms(("find_atom_dos",))
+    if kind == "tensor":
+        return Terms((f"find_atom_{label}",))
+    if kind == "property" and loss_func != "rmse":
+        return Terms(all_summed=loss_func != "mape")
+    name = f"{kind!r} with loss_func 'rmse'" if kind == "property" else repr(kind)
+    raise ConfigError(
+        f'The loss {name} cannot be weighted frame by frame, which max_atoms and "weight": "frames" need. '
+        "Drop them, and use a smaller batch_size with acc_freq."
+    )
+
+
+def count_atoms(types: Any, terms: Terms, excluded: Sequence[int]) -> int:
+    """The atoms that the per-atom terms average over, from the host array of atom types."""
+    if not terms.masked:
+        return int(types.size)
+    return int((types >= 0).sum() - sum((types == t).sum() for t in set(excluded)))

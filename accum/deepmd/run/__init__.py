@@ -1,0 +1,1 @@
+"""A training run, the same for every trainer."""

@@ -1,0 +1,132 @@
+"""Errors of training and validation: in the log, in `lcurve.out` and on TensorBoard."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from ... import Update
+from ..internals import log
+from ..trainers import Trainer
+from . import metrics
+from .driver import Driver
+from .plan import Plan, Span
+
+
+class _Mean:
+    """Of the errors that are displayed."""
+
+    def __init__(self) -> None:
+        self.sums: Counter[str] = Counter()
+        self.weight = 0
+
+    def add(self, errors: dict[str, float], weight: int = 1) -> None:
+        self.sums.update({name: value * weight for name, value in errors.items() if "l2_" not in name})
+        self.weight += weight
+
+    def errors(self) -> dict[str, float]:
+        return {name: total / self.weight for name, total in self.sums.items()}
+
+
+class Display:
+    """Open until `stack` closes."""
+
+    def __init__(self, trainer: Trainer, driver: Driver, plan: Plan, start: int, stack: ExitStack) -> None:
+        from deepmd.dpmodel.train.timing import TrainingTimer
+
+        stock = trainer.stock
+        self._trainer, self._driver, self._settings = trainer, driver, plan.settings
+        self._timer = TrainingTimer(start_step=start, num_steps=plan.end, disp_freq=stock.disp_freq)
+        self._averages = getattr(stock, "disp_avg", False)
+        self._trained: dict[str, _Mean] = defaultdict(_Mean)  # since the last row
+        self._board: Any = None
+        if trainer.rank == 0 and stock.display_in_training:
+            mode = "a" if stock.restart_training else "w"
+            self._file = stack.enter_context(open(stock.disp_file, mode))  # noqa: SIM115
+        if trainer.rank == 0 and getattr(stock, "enable_tensorboard", False):
+            self._board = stack.enter_context(trainer.summary_writer())
+
+    def due(self, span: Span) -> bool:
+        stock = self._trainer.stock
+        return stock.display_in_training and (span.start == 0 or span.crosses(stock.disp_freq))
+
+    def _board_due(self, span: Span) -> bool:
+        return self._board is not None and (
+            span.start == 0 or span.crosses(self._trainer.stock.tensorboard_freq)
+        )
+
+    def gradients(self, span: Span, task: str, update: Update) -> None:
+        """Call it while the clipped gradients are in place."""
+        clip = self._settings.max_grad_norm
+        if not (clip and self._board_due(span)) or (norms := self._trainer.gradient_norms()) is None:
+            return
+        self._board.add_scalar(f"{task}/grad/total_norm", update.grad_norm, span.stop)
+        norms = {name: norm * max(1.0, update.grad_norm / clip) for name, norm in norms.items()}
+        if norms:
+            values = np.array(list(norms.values()), np.float32)
+            self._board.add_histogram(f"{task}/grad/param_norms", values, span.stop)
+        for name in sorted(norms, key=norms.__getitem__, reverse=True)[:10]:
+            self._board.add_scalar(f"{task}/grad_top10/{name}", norms[name], span.stop)
+
+    def window(self, span: Span, task: str, update: Update) -> None:
+        """Show what is due after a window, whose last batch was of `task`. Every rank calls it."""
+        due, board_due, rate = self.due(span), self._board_due(span), self._trainer.rate(span.start)
+        if not (due or board_due or self._averages):
+            return  # and nothing is read from the device
+        errors = self._errors(task, of_all_ranks=due and not self._averages)
+        if board_due:
+            for name, value in {"lr": rate * self._settings.lr_scale, "loss": update.loss, **errors}.items():
+                self._board.add_scalar(f"{task}/{name}", value, span.stop)
+        if due or self._averages:
+            self._trained[task].add(errors)
+        if due:
+            if self._trainer.displays_here:
+                self._show(span.stop, rate)
+            self._trained.clear()
+
+    def _errors(self, task: str, of_all_ranks: bool) -> dict[str, float]:
+        records = [record.on_host() for record in self._driver.records]
+        if of_all_ranks and self._trainer.ranks > 1:
+            records = [record for theirs in self._trainer.framework.gather(records) for record in theirs]
+        # Stock ends the run when it logs a NaN, which `nonfinite` has already dealt with.
+        finite = [record for record in records if math.isfinite(record.errors.get("rmse", 0.0))]
+        return metrics.pool(finite, task) or dict.fromkeys(metrics.pool(records, task), math.inf)
+
+    def _show(self, position: int, rate: float) -> None:
+        from deepmd.loggers.training import format_training_message, format_training_message_per_task
+
+        trainer, trained, valid = self._trainer, {}, {}
+        trainer.wrapper.eval()
+        with self._driver.acc.paused():
+            for task in trainer.tasks:
+                mean = _Mean()
+                if task not in self._trained and (batch := trainer.fetch(task, training=True)):
+                    self._trained[task].add(self._driver.evaluate(batch, rate))
+                for _ in range(trainer.validation_batches(task)):
+                    if batch := trainer.fetch(task, training=False):
+                        mean.add(self._driver.evaluate(batch, rate), trainer.validation_weight(batch))
+                valid[task] = mean.errors()
+                trained[task] = self._trained[task].errors() or dict.fromkeys(valid[task], math.nan)
+        trainer.wrapper.train()
+        if trainer.rank != 0:
+            return
+        rate *= self._settings.lr_scale
+        for task in trainer.tasks:
+            prefix = f"{task}_" * trainer.multi_task
+            checked = bool(self._trained[task].weight)
+            log.info(format_training_message_per_task(position, prefix + "trn", trained[task], rate, checked))
+            if valid[task]:
+                log.info(format_training_message_per_task(position, prefix + "val", valid[task], None))
+        interval = self._timer.record(position)
+        if trainer.stock.timing_in_training:
+            log.info(format_training_message(position, interval.wall_time, interval.eta, interval.timestamp))
+        trainer.write_row(self._file, position, rate, trained, valid)
+
+    def finish(self) -> None:
+        if self._trainer.stock.timing_in_training and (average := self._timer.format_average()):
+            log.info(average)
+        log.info("Trained model has been saved to: %s", self._trainer.stock.save_ckpt)

@@ -1,0 +1,270 @@
+"""What the wrapper asks of a trainer, with the answers that the three have in common."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import IO, Any, ClassVar
+
+import numpy as np
+
+from ..data import terms
+from ..data.batch import Batch
+from ..internals import TESTED_VERSION, log, replaced, require
+from .frameworks import Framework
+
+Scope = AbstractContextManager[Any]
+Errors = dict[str, dict[str, float]]
+"""By task, then by name."""
+
+_LOSS_TYPES = {
+    "EnergyStdLoss": "ener",
+    "EnergyHessianStdLoss": "ener",
+    "EnergyLoss": "ener",
+    "EnergySpinLoss": "ener_spin",
+    "DOSLoss": "dos",
+    "TensorLoss": "tensor",
+    "PropertyLoss": "property",
+}
+
+
+@dataclass
+class Origin:
+    """What a stock trainer was built from and does not keep, and what accum has made of it."""
+
+    training: dict[str, Any] = field(default_factory=dict)
+    restart: str | None = None
+    wanted: bool = False
+    epoch_batches: float | None = None
+    """The batches that a unit of its length stands for, if that was given in epochs."""
+    run: Callable[[], None] | None = None
+
+
+class _Library:
+    """A framework's module with another `save`."""
+
+    def __init__(self, library: ModuleType, save: Callable[[Any, Any], None]) -> None:
+        self._library, self.save = library, save
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._library, name)
+
+
+class Trainer(ABC):
+    """A view of `stock`. accum runs its own loop, and calls stock for each thing that is done in it."""
+
+    name: ClassVar[str]
+    title: ClassVar[str]
+    suffix: ClassVar[str]
+    framework_type: ClassVar[type[Framework]]
+    input_module: ClassVar[str]
+    """Where the input file is read."""
+    ranks_variable: ClassVar[str]
+    writer: ClassVar[str]
+    """The method that calls the framework's `save`."""
+    lacks: ClassVar[tuple[str, ...]] = ()
+    """Keys of `training` that it accepts and ignores."""
+    needs: ClassVar[str] = (
+        "wrapper optimizer lr_schedule num_steps start_step restart_training rank world_size "
+        "gradient_max_norm multi_task model_keys model_prob model loss get_data training_data "
+        "validation_data disp_file disp_freq save_ckpt save_freq display_in_training timing_in_training "
+        "change_bias_after_training"
+    )
+    """The attributes that are checked at start-up."""
+
+    # Before there is a trainer.
+
+    @classmethod
+    def module(cls, name: str) -> ModuleType:
+        return importlib.import_module(f"deepmd.{cls.name}.{name}")
+
+    @classmethod
+    def launched_ranks(cls) -> int:
+        return int(os.environ.get(cls.ranks_variable, 1))
+
+    @staticmethod
+    def origin_of(stock: Any) -> Origin:
+        return vars(stock).setdefault("_accum", Origin())
+
+    @classmethod
+    @abstractmethod
+    def check_installed(cls) -> None: ...
+
+    @classmethod
+    @abstractmethod
+    def command(cls) -> Scope:
+        """Around stock's `train`."""
+
+    @classmethod
+    def constructing(cls) -> Scope:
+        """Around the constructor."""
+        return nullcontext()
+
+    @classmethod
+    def terms_of(cls, kind: str, loss_func: str | None, label: str = "") -> terms.Terms:
+        return terms.terms_of(kind, loss_func, label)
+
+    def __init__(self, stock: Any) -> None:
+        from deepmd import __version__
+
+        if __version__ != TESTED_VERSION:
+            log.warning(
+                "accum is tested with DeePMD-kit %s, not %s. Check your input with `accum verify`.",
+                TESTED_VERSION,
+                __version__,
+            )
+        require(stock, f"{self.needs} {self.writer}", "trainer")
+        self.stock, self.origin, self.framework = stock, self.origin_of(stock), self.framework_type()
+        self.wrapper, self.optimizer = stock.wrapper, stock.optimizer
+        self.inner = getattr(self.wrapper, "module", None) or getattr(self.wrapper, "_layers", self.wrapper)
+        self.optimizer_type: str = getattr(stock, "opt_type", "")
+        self.tasks: list[str] = stock.model_keys
+        self.multi_task: bool = stock.multi_task
+        self.rank: int = stock.rank
+        self.ranks: int = stock.world_size
+        self.zero_stage: int = 0 if "zero_stage" in self.lacks else stock.sharding.stage
+
+    def of_task(self, name: str, task: str) -> Any:
+        value = getattr(self.stock, name)
+        return value[task] if self.multi_task else value
+
+    # Data.
+
+    def pad_batches(self) -> None:
+        """Have batches hold their frames along an axis, so that they can be cut apart."""
+        return
+
+    def batch_sizes(self) -> list[int]:
+        """Frames a batch, for each system that says so."""
+        loaders = [self.of_task("training_dataloader", task) for task in self.tasks]
+        return [int(size) for loader in loaders for size in loader.dataset.batch_sizes]
+
+    def draw_task(self) -> str:
+        from deepmd.utils import random
+
+        drawn = random.choice(np.arange(len(self.tasks)), p=self.stock.model_prob) if self.multi_task else 0
+        return self.tasks[drawn]
+
+    def fetch(self, task: str, training: bool) -> Batch | None:
+        """The next batch of stock's loader, if there is a loader and it has not filtered all frames out."""
+        inputs, labels = self.stock.get_data(is_train=training, task_key=task)[:2]
+        return Batch(task, inputs, labels) if inputs else None
+
+    def next_batch(self, task: str) -> Batch:
+        return Batch(task, *self.stock.get_data(is_train=True, task_key=task)[:2])
+
+    def loading(self, even: bool) -> Scope:
+        """Around a run on stock's loaders. `even` says that all ranks read the same number of batches."""
+        return nullcontext()
+
+    # Passes and updates.
+
+    def terms(self, task: str) -> terms.Terms:
+        loss = self.of_task("loss", task)
+        kind = _LOSS_TYPES.get(type(loss).__name__, type(loss).__name__)
+        return self.terms_of(kind, getattr(loss, "loss_func", None), getattr(loss, "label_name", ""))
+
+    def excluded_types(self, task: str) -> list[int]:
+        atomic = getattr(self.of_task("model", task), "atomic_model", None)
+        return list(getattr(atomic, "atom_exclude_types", None) or ())
+
+    def scaled_flag(self, label: Any, factor: float) -> Any:
+        """A `find_*` label that multiplies its term by `factor`."""
+        return float(label) * factor
+
+    def rate(self, position: int) -> float:
+        return float(self.stock.lr_schedule.value(position))
+
+    @abstractmethod
+    def set_rate(self, rate: float) -> None: ...
+
+    def forward(self, batch: Batch, rate: Any, learning: bool = True) -> tuple[Any, dict[str, Any]]:
+        """The loss, and the errors that stock displays. `rate` sets the loss's prefactors."""
+        model = self.wrapper if learning else self.inner
+        return model(**batch.inputs, cur_lr=rate, label=batch.labels, task_key=batch.task)[1:]
+
+    def updating(self) -> Scope:
+        """Around anything that steps the optimizer."""
+        return nullcontext()
+
+    def after_update(self) -> None:
+        """Move whatever follows the weights."""
+        return
+
+    # Display.
+
+    @property
+    def displays_here(self) -> bool:
+        """Whether this rank runs the passes of a display."""
+        return True
+
+    def validation_batches(self, task: str) -> int:
+        return 0 if self.of_task("validation_data", task) is None else self.of_task("valid_numb_batch", task)
+
+    def validation_weight(self, batch: Batch) -> int:
+        return int((batch.inputs["atype"] >= 0).sum())
+
+    def write_row(self, file: IO[str], position: int, rate: float, trained: Errors, valid: Errors) -> None:
+        columns = (trained, valid) if self.multi_task else (trained[self.tasks[0]], valid[self.tasks[0]])
+        if self.stock.lcurve_should_print_header:
+            self.stock.print_header(file, *columns)
+            self.stock.lcurve_should_print_header = False
+        self.stock.print_on_training(file, position, rate, *columns)
+
+    def summary_writer(self) -> Any:
+        """TensorBoard's, or None if the trainer has none."""
+        return None
+
+    def gradient_norms(self) -> dict[str, float] | None:
+        """Each parameter's, if stock would send them and their total to TensorBoard."""
+        return None
+
+    def profiling(self, windows: int) -> AbstractContextManager[Callable[[], object]]:
+        """Gives a function to call before each of the run's `windows`."""
+        return nullcontext(lambda: None)
+
+    def validate_fully(self, start: int, stop: int, rate: float) -> None:
+        """Run the full validations that fell due in the window from `start` to `stop`."""
+        return
+
+    # Checkpoints.
+
+    def stock_position(self, checkpoint: dict[str, Any]) -> int:
+        """Stock stores the index of the last batch done, and 0 with a rate of 0 if none was."""
+        infos = checkpoint.get("model", {}).get("_extra_state", {}).get("train_infos", {})
+        return self.stock.start_step + 1 if self.stock.start_step or infos.get("lr") else 0
+
+    @abstractmethod
+    def save(self, position: int, rate: float) -> None:
+        """Write and publish the checkpoints of `position`. Every rank calls it."""
+
+    @contextmanager
+    def saving_through(self, save: Callable[[Any, Any], None]) -> Iterator[None]:
+        """Have `save(checkpoint, path)` write the files.
+
+        Stock builds, writes and prunes in one method, with no hook between. So for that method's
+        duration, and in the trainer's module alone, the framework's name stands for one with our `save`.
+        """
+        write, library = getattr(self.stock, self.writer), self.framework.lib
+
+        def writer(*args: Any, **kwargs: Any) -> None:
+            with replaced(self.module("train.training"), **{library.__name__: _Library(library, save)}):
+                write(*args, **kwargs)
+
+        with replaced(self.stock, **{self.writer: writer}):
+            yield
+
+    def change_bias(self) -> None:
+        """Fit the output's bias anew. Every rank calls it."""
+        for task in self.tasks if self.rank == 0 else ():
+            model, sample = self.of_task("model", task), self.of_task("get_sample_func", task)
+            self.module("train.training").model_change_out_bias(model, sample)
+
+    def close(self) -> None:
+        """Release the data."""
+        return

@@ -1,0 +1,142 @@
+"""`deepmd.pt`'s trainer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from .. import signals
+from ..data.batch import Batch
+from ..internals import log, replaced
+from .base import Scope
+from .pytorch import TorchTrainer
+
+
+class _Flag:
+    """A `find_*` label times a factor.
+
+    The labels are float32, so `prefactor * label` rounds the prefactor. The pieces add up to the
+    unsplit batch only if they round it in the same way, and apply the factor afterwards.
+    """
+
+    __array_ufunc__ = None  # have NumPy's numbers defer to __rmul__
+
+    def __init__(self, label: Any, factor: float) -> None:
+        self.label, self.factor = label, factor
+
+    def __bool__(self) -> bool:
+        return bool(self.label)
+
+    def __mul__(self, other: Any) -> _Flag:
+        if isinstance(other, _Flag):
+            return _Flag(self.label * other.label, self.factor * other.factor)
+        return _Flag(self.label * other, self.factor)
+
+    def __rmul__(self, prefactor: Any) -> float:
+        return float(prefactor * self.label) * self.factor
+
+
+class Pt(TorchTrainer):
+    name, input_module = "pt", "deepmd.pt.entrypoints.main"
+    needs = TorchTrainer.needs + (
+        " opt_type training_dataloader validation_dataloader valid_numb_batch _next_training_batch"
+        " has_min_pair_filter get_sample_func disp_avg print_header print_on_training"
+        " lcurve_should_print_header enable_tensorboard tensorboard_freq tensorboard_log_dir enable_profiler"
+        " profiling profiling_file ckpt_store ema_ckpt_store save_model save_ema_model save_model_merged"
+        " save_ema_model_merged _lora_enabled _close_lmdb_loaders"
+    )
+
+    @classmethod
+    @contextmanager
+    def constructing(cls) -> Iterator[None]:
+        """On several ranks stock names a CUDA device, even on the CPU."""
+        import torch
+
+        def cpu_ddp(model: Any, *, device_ids: Any, output_device: Any, **options: Any) -> Any:
+            return torch.nn.parallel.DistributedDataParallel(model, **options)
+
+        with super().constructing(), ExitStack() as stack:
+            if cls.device().type == "cpu":
+                stack.enter_context(replaced(torch.cuda, set_device=lambda _: None))
+                stack.enter_context(replaced(cls.module("train.training"), DDP=cpu_ddp))
+            yield
+
+    def next_batch(self, task: str) -> Batch:
+        return Batch(task, *self.stock._next_training_batch(task)[:2])
+
+    @contextmanager
+    def loading(self, even: bool) -> Iterator[None]:
+        with ExitStack() as stack:
+            if not even:  # the ranks cannot vote on each batch, so each skips its own bad ones
+                stack.enter_context(replaced(self.stock, has_min_pair_filter=False))
+            for name in ("training_dataloader", "validation_dataloader"):
+                for loader in (self.of_task(name, task) for task in self.tasks):
+                    if getattr(loader, "worker_init_fn", True) is None:
+                        stack.enter_context(replaced(loader, worker_init_fn=signals.outlive_sigterm))
+            yield
+
+    def scaled_flag(self, label: Any, factor: float) -> Any:
+        return _Flag(label, factor)
+
+    def updating(self) -> Scope:
+        """Stock's scope, for optimizers that make tensors without naming a device."""
+        step, device = self.optimizer.step, self.device()
+
+        def step_on_device(*args: Any, **kwargs: Any) -> Any:
+            with device:
+                return step(*args, **kwargs)
+
+        return replaced(self.optimizer, step=step_on_device)
+
+    def summary_writer(self) -> Any:
+        from torch.utils.tensorboard import SummaryWriter
+
+        return SummaryWriter(self.stock.tensorboard_log_dir)
+
+    def gradient_norms(self) -> dict[str, float]:
+        named = self.wrapper.named_parameters() if self.zero_stage < 2 else ()
+        return {name: p.grad.norm().item() for name, p in named if p.grad is not None}
+
+    @contextmanager
+    def profiling(self, windows: int) -> Iterator[Callable[[], object]]:
+        """Traces three windows, after 15 if the run has that many to spare."""
+        from torch import profiler
+
+        stock = self.stock
+        if not (stock.enable_profiler or stock.profiling):
+            yield lambda: None
+            return
+        board = stock.enable_profiler and profiler.tensorboard_trace_handler(stock.tensorboard_log_dir)
+        schedule = profiler.schedule(wait=0, warmup=max(1, min(16, windows - 2)), active=3, repeat=1)
+        options = {"on_trace_ready": board or None, "record_shapes": True, "with_stack": True}
+        with profiler.profile(schedule=schedule, **options) as profile:
+            yield profile.step
+        if not board:
+            profile.export_chrome_trace(stock.profiling_file)
+        log.info(
+            "The profiler's trace is in %s", stock.tensorboard_log_dir if board else stock.profiling_file
+        )
+
+    def _run_validators(self, position: int, rate: float) -> None:
+        stock, ending = self.stock, "_merged" if self.stock._lora_enabled else ""
+        for validator, kind in ((stock.full_validator, "model"), (stock.ema_full_validator, "ema_model")):
+            if validator is not None:
+                save = getattr(stock, f"save_{kind}{ending}")
+                validator.run(step_id=position - 1, display_step=position, lr=rate, save_checkpoint=save)
+
+    def save(self, position: int, rate: float) -> None:
+        stock = self.stock
+        stores = {"model": stock.ckpt_store} | (
+            {"ema_model": stock.ema_ckpt_store} if stock.model_ema else {}
+        )
+        for kind, store in stores.items() if self.rank == 0 or self.zero_stage else ():
+            path = store.path_for(position)
+            setattr(stock, f"latest_{kind}", path)
+            getattr(stock, f"save_{kind}")(path, lr=rate, step=max(position - 1, 0))
+            if self.rank == 0:
+                store.publish(path)
+                log.info("Saved model to %s", path)
+
+    def close(self) -> None:
+        self.stock._close_lmdb_loaders()

@@ -1,0 +1,64 @@
+"""`deepmd.pt_expt`'s trainer."""
+
+from __future__ import annotations
+
+from typing import IO, Any
+
+from .base import Errors
+from .pytorch import TorchTrainer
+
+
+class PtExpt(TorchTrainer):
+    name, input_module = "pt_expt", "deepmd.dpmodel.train.entrypoint"
+    needs = TorchTrainer.needs + (
+        " training_data_by_task validation_data_by_task valid_numb_batch_by_task lcurve_writer"
+        " run_full_validation save_checkpoint _change_bias_after_training _close_data_systems"
+    )
+
+    def pad_batches(self) -> None:
+        for data in (
+            *self.stock.training_data_by_task.values(),
+            *self.stock.validation_data_by_task.values(),
+        ):
+            if hasattr(data, "use_ragged_batches"):
+                data.use_ragged_batches(False)
+
+    def batch_sizes(self) -> list[int]:
+        every = self.stock.training_data_by_task.values()
+        return [int(size) for data in every for size in getattr(data, "batch_size", ())]
+
+    @property
+    def displays_here(self) -> bool:
+        return self.rank == 0
+
+    def validation_batches(self, task: str) -> int:
+        if self.stock.validation_data_by_task[task] is None or self.zero_stage >= 2:
+            return 0  # rank 0 cannot run sharded weights alone
+        return self.stock.valid_numb_batch_by_task[task]
+
+    def write_row(self, file: IO[str], position: int, rate: float, trained: Errors, valid: Errors) -> None:
+        writer, first = self.stock.lcurve_writer, self.tasks[0]
+        writer.task_keys = self.tasks
+        columns = {
+            "train_results": trained if len(self.tasks) > 1 else trained[first],
+            "valid_results": valid if len(self.tasks) > 1 else valid[first] or None,
+        }
+        if file.tell() == 0:
+            writer.write_header(file, **columns)
+        writer.write_row(file, step=position, learning_rate=rate, **columns)
+
+    def _run_validators(self, position: int, rate: float) -> None:
+        self.stock.run_full_validation(step=position - 1, display_step=position, learning_rate=rate)
+
+    def stock_position(self, checkpoint: dict[str, Any]) -> int:
+        return self.stock.start_step
+
+    def save(self, position: int, rate: float) -> None:
+        if position and (self.rank == 0 or self.zero_stage):
+            self.stock.save_checkpoint(position)
+
+    def change_bias(self) -> None:
+        self.stock._change_bias_after_training()
+
+    def close(self) -> None:
+        self.stock._close_data_systems()

@@ -1,0 +1,79 @@
+"""What `pt` and `pt_expt` have in common."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.util
+import os
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from ... import ConfigError
+from ..internals import replaced
+from .base import Scope, Trainer
+from .frameworks import Torch
+
+
+class TorchTrainer(Trainer):
+    title, suffix, framework_type = "PyTorch", ".pt", Torch
+    ranks_variable, writer = "WORLD_SIZE", "_write_checkpoint"
+    needs = Trainer.needs + " sharding model_ema full_validator ema_full_validator"
+
+    @classmethod
+    def check_installed(cls) -> None:
+        if importlib.util.find_spec("torch") is None:
+            raise ConfigError('torch is not installed. Install it with: pip install "deepmd-kit[torch]"')
+
+    @classmethod
+    def device(cls) -> Any:
+        return cls.module("utils.env").DEVICE
+
+    @classmethod
+    @contextmanager
+    def command(cls) -> Iterator[None]:
+        """Stock asks for NCCL under torchrun, even on the CPU. Give it gloo there."""
+        if "LOCAL_RANK" not in os.environ:
+            yield
+            return
+        import torch.distributed as dist
+
+        start, on_cpu = dist.init_process_group, cls.device().type == "cpu"
+        try:
+            with replaced(dist, init_process_group=(lambda **_: start("gloo")) if on_cpu else start):
+                yield
+        except SystemExit:
+            if dist.is_initialized():
+                dist.destroy_process_group()
+            raise
+
+    @classmethod
+    def constructing(cls) -> Scope:
+        """A parameter that never had a gradient has no saved state, which would stop a sharded restart."""
+        module = cls.module("train.training")
+        restore = module.set_optimizer_state_dict
+
+        def restore_leniently(*args: Any, options: Any, **kwargs: Any) -> None:
+            restore(*args, options=dataclasses.replace(options, strict=False), **kwargs)
+
+        return replaced(module, set_optimizer_state_dict=restore_leniently)
+
+    def set_rate(self, rate: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+
+    def after_update(self) -> None:
+        if self.stock.model_ema is not None:
+            self.stock.model_ema.update(self.stock.model)
+
+    def validate_fully(self, start: int, stop: int, rate: float) -> None:
+        with ExitStack() as stack:
+            for validator in filter(None, (self.stock.full_validator, self.stock.ema_full_validator)):
+                # It would look at `stop` alone, and miss what fell due inside the window.
+                due = any(map(validator.should_run, range(start + 1, stop + 1)))
+                stack.enter_context(replaced(validator, should_run=lambda _, due=due: due))
+            self._run_validators(stop, rate)
+
+    @abstractmethod
+    def _run_validators(self, position: int, rate: float) -> None: ...
