@@ -1,72 +1,126 @@
 """DeePMD-kit on two ranks, against stock in one process. Each backend's jobs share a launch."""
 
+import functools
 import json
 from pathlib import Path
+from typing import NamedTuple
 
 import launch
 import numpy as np
+import pytest
 
 from . import systems
-from .jobs import DPA1, SE_A, Bench, by_micro_batches, by_updates, descriptor, multi_task, training
+from .jobs import DPA1, SE_A, Bench, Job, by_micro_batches, by_updates, descriptor, multi_task, training
+
+AS_STOCK = ["micro-batches", "updates", "restart", "global", "max_atoms", "auto", "uneven", "frames"]
+SHARDED = [f"zero-{stage}{again}" for stage in (1, 2, 3) for again in ("", "-restart")]
+OTHERS = ["sigterm", "multi-task", "neighbours"]
 
 
-def test_two_ranks(bench):
-    torch = bench.backend != "pd"
+class Case(NamedTuple):
+    job: Job
+    expected: Job | None
+    tolerance: float
+
+
+def queue_jobs(bench):
+    """The cases by name, and what the ranks are to run."""
     # pt and pd deal two of the four frames to each rank. pt_expt gives each rank all four.
     own = 4 if bench.backend == "pt-expt" else 2
     bench.change(training(validation_data={"systems": bench.data, "batch_size": 1}, gradient_max_norm=0.5))
     stock, one_rank = bench.stock(), bench.accum(by_updates(), training(save_freq=2))
-    queue = {}
+    cases, entries = {}, []
 
     def add(name, job, flags=bench.start, fault=None, expected=stock):
+        cases[name] = Case(job, expected, 1e-8 if expected is stock else 1e-10)  # stock's clip adds 1e-6
         entry = {"backend": job.backend, "arguments": job.arguments(*flags), "folder": str(job.folder)}
-        queue[name] = job, {**entry, "fault": fault}, expected
+        # The engine's copy of a sharded gradient does not name its device.
+        entries.append({**entry, "fault": fault, "false_device": not name.startswith(("zero-2", "zero-3"))})
         return job
 
-    plain = add("micro-batches", bench.job(by_micro_batches(own)))
-    two_ranks = add("updates", bench.job(by_updates(own), training(save_freq=2)))
+    add("micro-batches", bench.job(by_micro_batches(own)))
+    add("updates", bench.job(by_updates(own), training(save_freq=2)))
     add("restart", bench.job(by_updates(own)), ("--restart", one_rank.checkpoint(2)))
     add("global", bench.job(by_updates(1, global_acc_freq=2 * own)))
     add("max_atoms", bench.job(training(own, accum={"max_atoms": 6})))
-    short = add("auto", bench.job(by_updates(2, own, max_atoms="auto")), fault="memory")
-    stopped = add("sigterm", bench.job(by_micro_batches(own)), fault="sigterm", expected=None)
+    add("auto", bench.job(by_updates(2, own, max_atoms="auto")), fault="memory")
+    add("sigterm", bench.job(by_micro_batches(own)), fault="sigterm", expected=None)
     add("multi-task", bench.job(by_updates(2), transform=multi_task), (), expected=None)
-    for stage in (1, 2, 3) if torch else ():
+    for stage in (1, 2, 3) if bench.backend != "pd" else ():
         sharded = add(f"zero-{stage}", bench.job(by_updates(own), training(zero_stage=stage, save_freq=2)))
         flags = "--restart", sharded.checkpoint(2)
         add(f"zero-{stage}-restart", bench.job(by_updates(own), training(zero_stage=stage)), flags)
-    counted = add(
-        "neighbours", bench.job(by_updates(own), descriptor({**SE_A, "sel": "auto"})), (), None, None
-    )
-    queue["neighbours"][1]["arguments"].remove("--skip-neighbor-stat")
+    add("neighbours", bench.job(by_updates(own), descriptor({**SE_A, "sel": "auto"})), (), expected=None)
+    entries[-1]["arguments"].remove("--skip-neighbor-stat")
 
     # With four like frames, three batches are the same batch as four, however they are dealt.
     alike = Bench(bench.backend, bench.folder / "alike")
     alike.use(systems.write(alike.folder / "like", {k: v[[0] * 4] for k, v in systems.frames().items()}))
     alike.change(descriptor(DPA1))
-    uneven = add("uneven", alike.job(by_updates(1, global_acc_freq=3)), alike.start, expected=alike.stock())
+    add("uneven", alike.job(by_updates(1, global_acc_freq=3)), alike.start, expected=alike.stock())
     mixed = Bench(bench.backend, bench.folder / "mixed").change(descriptor(DPA1))
     mixed.use(systems.padded(mixed.folder / "padded"))
     add("frames", mixed.job(by_updates(own, weight="frames")), mixed.start, expected=mixed.stock())
+    return cases, entries
 
-    (bench.folder / "jobs.json").write_text(json.dumps([entry for _, entry, _ in queue.values()]))
-    framework = "torch" if torch else "paddle"
-    launch.run(
-        [*launch.launcher(framework, 2), Path(__file__).with_name("ranks_worker.py"), framework], bench.folder
-    )
 
-    for name, (job, _, expected) in queue.items():
-        first, second = (np.load(job.folder / f"rank-{rank}.npz") for rank in (0, 1))
-        assert first["status"] == second["status"] == (143 if name == "sigterm" else 0), name
-        assert (first["replica"] == second["replica"]).all(), name
-        if expected is not None:
-            assert abs(job.weights() - expected.weights()).max() < (1e-8 if expected is stock else 1e-10), (
-                name
-            )
-    np.testing.assert_allclose(
-        plain.lcurve()[:, 2::2], stock.lcurve()[:, 2::2], rtol=0.011
-    )  # both ranks' errors
-    assert uneven.journal("micro_steps")[-1] == 12
-    assert short.journal("micro_steps")[-1] > 16
-    assert stopped.saved() == counted.saved() == [4]
-    bench.job(by_updates()).run("accum", "--restart", two_ranks.checkpoint(2)).assert_matches(stock, 1e-8)
+@pytest.fixture(scope="session")
+def launched(tmp_path_factory):
+    """A function from a backend to its bench, its cases, and the launch's output if that failed."""
+
+    @functools.cache
+    def run(backend):
+        bench = Bench(backend, tmp_path_factory.mktemp(backend))
+        cases, entries = queue_jobs(bench)
+        (bench.folder / "jobs.json").write_text(json.dumps(entries))
+        framework = "paddle" if backend == "pd" else "torch"
+        command = [*launch.launcher(framework, 2), Path(__file__).with_name("ranks_worker.py"), framework]
+        status, output = launch.run(command, bench.folder, check=False)
+        return bench, cases, output[-6000:] if status else None
+
+    return run
+
+
+def each(names, backends=("pt", "pd", "pt-expt")):
+    rows = [
+        pytest.param(backend, name, marks=pytest.mark.xdist_group(f"two-{backend}"))
+        for backend in backends
+        for name in names
+        if not (backend == "pd" and name in SHARDED)
+    ]
+    return pytest.mark.parametrize(("backend", "name"), rows)
+
+
+@pytest.fixture
+def case(launched, backend, name):
+    _, cases, failure = launched(backend)
+    assert (cases[name].job.folder / "rank-1.npz").exists(), failure
+    return cases[name]
+
+
+@each(AS_STOCK + SHARDED + OTHERS)
+def test_the_replicas_agree_with_each_other_and_with_stock(case, name):
+    first, second = (np.load(case.job.folder / f"rank-{rank}.npz") for rank in (0, 1))
+    assert first["status"] == second["status"] == (143 if name == "sigterm" else 0)
+    assert (first["replica"] == second["replica"]).all()
+    if name in OTHERS:
+        assert case.job.saved() == [4]
+    else:
+        case.job.assert_matches(case.expected, case.tolerance)
+
+
+@each(["micro-batches"])
+def test_training_errors_are_pooled_over_the_ranks(case):
+    np.testing.assert_allclose(case.job.lcurve()[:, 2::2], case.expected.lcurve()[:, 2::2], rtol=0.011)
+
+
+@each(["uneven", "auto"])
+def test_the_micro_steps_of_uneven_ranks_are_counted(case, name):
+    counted = case.job.journal("micro_steps")[-1]
+    assert counted == 12 if name == "uneven" else counted > 16
+
+
+@each(["updates"])
+def test_one_rank_goes_on_from_two(launched, backend, case):
+    job = launched(backend)[0].job(by_updates()).run("accum", "--restart", case.job.checkpoint(2))
+    job.assert_matches(case.expected, case.tolerance)
