@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SITE := import site; print(site.getsitepackages()[0])
 
-.PHONY: setup demo test test-torch test-paddle lint bench
+.PHONY: setup demo quick test test-torch test-oldest test-paddle test-mace test-lightning lint bench
 
 setup: .venv/.installed
 
@@ -12,8 +13,12 @@ test: setup
 	$(BIN)/pytest -q -n 2
 
 # The engine's conformance suite, each in an environment that holds one framework.
-test-torch test-paddle: test-%: .venv-%/.installed
+test-torch test-oldest test-paddle: test-%: .venv-%/.installed
 	.venv-$*/bin/pytest -q -n 2 tests/engine tests/ranks
+
+# The other trainers, each in an environment that adds it to the packages of .venv.
+test-mace test-lightning: test-%: .venv-%/.installed
+	.venv-$*/bin/python -m pytest -q -n 2 tests/$*_trainer
 
 lint: setup
 	$(BIN)/ruff check .
@@ -31,6 +36,12 @@ endef
 
 .venv/.installed: requirements/main.txt requirements/main-pins.txt pyproject.toml
 	$(install)
+
+.venv-mace/.installed .venv-lightning/.installed: .venv-%/.installed: requirements/%.txt requirements/%-pins.txt .venv/.installed
+	$(PYTHON) -m venv $(@D)
+	$(BIN)/python -c "$(SITE)" > $$($(@D)/bin/python -c "$(SITE)")/main.pth
+	$(@D)/bin/pip install -q -r $<
+	touch $@
 
 .venv-%/.installed: requirements/%.txt requirements/%-pins.txt pyproject.toml
 	$(install)

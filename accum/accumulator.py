@@ -10,31 +10,29 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from . import backends, config, contribution, norm, normalize, startup, state
-from .backends.base import Collective, Grads
+from . import backends, config, ranks
+from .backends.base import Collective
 from .errors import ConfigError, NonFiniteError, UsageError
-from .noise import NoiseScale
+from .lifecycle import ONCE, Lifecycle
 from .ownership import Claim, check_steppable
 from .parameters import Parameters
-from .ranks import Pooled
-from .sums import Fault, Sums
+from .ranks.layout import Pooled
+from .sums import losses, norm
+from .sums.noise import NoiseScale
+from .sums.open import Sums
+from .sums.report import FAULTS, Fault, Tally
+from .sums.saved import Saver
 from .window import Counters, Totals, Update, Window
 
 log = logging.getLogger("accum")
 
 MAX_SKIPS_IN_A_ROW = 100
-_FAULTS = {
-    Fault.WEIGHT: "A tensor weight was negative or not finite. Pass a count, such as mask.sum().",
-    Fault.DISTURBED: (
-        "The open window's gradients were cleared or changed outside accum, as by model.zero_grad() or "
-        "another backward(). Remove that call, or put it under `with acc.paused():`."
-    ),
-    Fault.SPARSE: "Sparse gradients are not supported; compute the embedding with sparse=False.",
-    Fault.UNEVEN: (
-        "FSDP2 needs every rank to run the same micro-steps through the same parameters, with one loss "
-        "scale. Even the ranks out, or use DDP."
-    ),
-}
+
+
+def _as_list(value: Any) -> list[Any]:
+    """One object or several as a list, without repeats."""
+    items = [] if value is None else value if isinstance(value, list | tuple) else [value]
+    return list({id(item): item for item in items}.values())
 
 
 class MicroStep:
@@ -103,12 +101,14 @@ class Accumulator:
         for name, function in (("on_update", on_update), ("allreduce", allreduce)):
             if function is not None and not callable(function):
                 raise ConfigError(f"{name} is {function!r}, but it must be a function.")
-        backend = backends.detect(model, startup.as_list(optimizer), group, allreduce is not None)
-        self._backend = backend
-        self._schedulers = startup.as_list(scheduler)
-        check_steppable(backend.optimizers, self._schedulers)
+        self._backend = backend = backends.detect(model, _as_list(optimizer), group, allreduce is not None)
+        self._schedulers = _as_list(scheduler)
+        check_steppable(backend.optimizers.guarded, self._schedulers)
         self._parameters = Parameters(backend)
-        self._scaler = startup.enabled_scaler(backend, scaler)
+        adapted = backend.scaler(scaler)
+        if scaler is not None and adapted is None:
+            raise ConfigError(f"scaler is a {type(scaler).__name__}; pass the GradScaler of {backend.name}.")
+        self._scaler = adapted if adapted and adapted.enabled else None
         self._lr_scale = float(settings["lr_scale"])
         self._max_grad_norm = settings["max_grad_norm"]
         self._drops = nonfinite == "drop"
@@ -119,21 +119,17 @@ class Accumulator:
         self._totals = Totals()
         self._window = Window(acc_freq if callable(acc_freq) else settings["acc_freq"], settings["budget"])
         self._sums = Sums(backend, self._window, self._scaler, self._estimates_noise)
-
+        self._lifecycle = Lifecycle()
         self._step: MicroStep | None = None  # the block that is running
-        self._stashes: list[Grads] = []  # one for each paused() that is open
-        self._updating = self._broken = self._closed = False
 
-        self._claim = Claim(backend, self._has_open_window, self._release)
+        self._claim = Claim(backend.optimizers, self._lifecycle, self._release)
         self._claim.check_available()
-        startup.agree(backend, settings, self._schedulers, scaler, allreduce)
-        self._ranks = startup.connect(
-            backend, self._sums, self._parameters.everything(), overlap, self._scaler is not None, allreduce
-        )
+        ranks.agree(backend, settings, self._schedulers, scaler, allreduce)
+        self._ranks = ranks.connect(backend, self._sums, self._parameters.everything(), overlap, allreduce)
         self._claim.take()
-        backend.attach()
+        backend.model.attach()
         splits = self._window.acc_freq != 1 or self._ranks.size > 1
-        self._batch_norms = backend.batch_norms() if splits else []
+        self._batch_norms = backend.model.batch_norms() if splits else []
 
     @classmethod
     def from_config(
@@ -166,7 +162,7 @@ class Accumulator:
         return MicroStep(self, None if last is None else bool(last))
 
     def _enter(self, step: MicroStep) -> None:
-        self._require_idle("micro_step()")
+        self._lifecycle.check("micro_step")
         if step._counted:
             raise UsageError("A micro-step runs once. Call acc.micro_step() again for the next.")
         if self._window.due:  # an exception after the last backward kept its block from closing it
@@ -174,16 +170,17 @@ class Accumulator:
         if not self._window.micro_steps:
             self._open_window()
         self._window.begin(self._totals.updates)
-        self._backend.prepare()
-        step._no_sync = self._backend.no_sync()
+        self._backend.model.prepare()
+        step._no_sync = self._backend.model.no_sync()
         if step._no_sync is not None:
             step._no_sync.__enter__()
+        self._lifecycle.go("micro_step")
         self._step = step
 
     def _open_window(self) -> None:
-        self._follow_parameters()
-        if self._backend.has_gradients():  # from a pass between windows, which is no part of this one
-            self._backend.clear()
+        gradients = self._backend.gradients
+        if gradients.exist(gradients.params):  # from a pass between windows, which is no part of this one
+            gradients.clear(gradients.params)
         if any(layer.training for layer in self._batch_norms):
             self._batch_norms = []
             warnings.warn(
@@ -193,58 +190,62 @@ class Accumulator:
             )
 
     def _follow_parameters(self) -> None:
-        if self._parameters.refresh():
+        if new := self._parameters.refresh():
+            self._backend.gradients.clear(new)  # this runs before each pass, so none of that is the window's
             self._sums.adapt()
             self._ranks.adapt()
 
     def _backward(self, step: MicroStep, loss: Any, weight: Any, reduction: str) -> None:
         backend, window = self._backend, self._window
-        if step is not self._step or step._counted or self._stashes or self._broken:
-            self._require_usable("backward()")
-            raise UsageError(
-                "backward() runs at most once, inside its own `with acc.micro_step()` block and outside "
-                "paused(). Add the losses up, or give each a micro-step."
-            )
-        summed = contribution.check_reduction(reduction)
-        weight = contribution.check_weight(backend, weight, window.budget is not None)
-        plain = weight if type(weight) is float else 0.0
-        contributes = type(weight) is not float or weight > 0 or self._ranks.lockstep
-        contribution.check_loss(backend, loss, needs_graph=contributes)
-        if contributes and self._drops and not math.isfinite(backend.read(backend.to_scalar(loss))):
+        self._lifecycle.check("backward")
+        if step is not self._step:
+            raise UsageError(ONCE)
+        summed = losses.is_summed(reduction)
+        given = losses.Loss(loss, losses.weight_of(backend, weight, window.budget is not None), summed)
+        if given.weight.is_zero and not self._ranks.lockstep:
+            losses.check_loss(backend, loss, needs_graph=False)
+            return self._pass_over(step)
+        losses.check_loss(backend, loss, needs_graph=True)
+        if self._drops and not math.isfinite(backend.read([backend.scalars.of(loss)])[0]):
             log.warning("Dropped micro-step %d: its loss is not finite.", self._totals.local_micro_steps)
-            contributes, plain = False, 0.0
-        if contributes:
-            self._require_undisturbed()
-            backend.prepare()
-            self._broken = True  # until the pass is known to have finished
-            self._ranks.backward(loss, weight, summed, window.would_close(plain, step._last))
-            self._broken = False
-        self._count(step, plain)
+            return self._pass_over(step)
+        self._begin_pass()
+        self._ranks.backward(given, window.would_close(given.weight.known, step._last))
+        self._count(step, given.weight.known)
+
+    def _begin_pass(self) -> None:
+        """From here on, an exception breaks the window."""
+        self._follow_parameters()
+        self._backend.model.prepare()
+        self._lifecycle.go("backward")
+        if not self._sums.intact():
+            raise UsageError(FAULTS[Fault.DISTURBED] + " acc.discard() drops this window.")
+
+    def _pass_over(self, step: MicroStep) -> None:
+        self._lifecycle.go("backward")
+        self._count(step, 0.0)
 
     def _count(self, step: MicroStep, weight: float) -> None:
+        self._lifecycle.go("count")
         step._counted = True
         self._window.count(weight, step._last)
         self._totals.local_micro_steps += 1
 
-    def _require_undisturbed(self) -> None:
-        if not self._sums.undisturbed():
-            self._broken = True
-            raise UsageError(_FAULTS[Fault.DISTURBED] + " acc.discard() drops this window.")
-
     def _exit(self, step: MicroStep, failed: bool) -> None:
-        self._step = None
+        lifecycle, self._step = self._lifecycle, None
         if step._no_sync is not None:
             step._no_sync.__exit__(None, None, None)
-        if failed or self._broken:
-            return
-        if not step._counted:
-            if self._ranks.lockstep:
-                raise UsageError(
-                    "With FSDP2 every micro-step needs a backward(). Use weight=0 to leave one out."
-                )
-            self._require_undisturbed()
-            self._count(step, 0.0)
-        if self._window.due:
+        try:
+            if not failed and lifecycle.allows("backward"):  # a block without one adds only length
+                if self._ranks.lockstep:
+                    raise UsageError(
+                        "With FSDP2 every micro-step needs a backward(). Use weight=0 to leave one out."
+                    )
+                self._begin_pass()
+                self._count(step, 0.0)
+        finally:
+            lifecycle.go("leave")
+        if self._window.due and not failed:
             step.update, _ = self._close_window(running=True)
 
     # The boundary.
@@ -254,7 +255,7 @@ class Accumulator:
 
         A rank that has run out keeps joining the others' updates until all have.
         """
-        self._require_idle("flush()")
+        self._lifecycle.check("flush")
         last = self._close_window(running=True)[0] if self._window.due else None
         others_running = True
         while others_running:
@@ -264,89 +265,93 @@ class Accumulator:
 
     def _close_window(self, running: bool) -> tuple[Update | None, bool]:
         """Pool the window and apply it. Also says whether any rank has yet to reach `flush()`."""
-        self._updating = True
+        self._lifecycle.go("pool")
         try:
             self._follow_parameters()
-            aside = self._sums.aside
             pooled = self._ranks.pool(running, self._totals.updates + self._totals.skipped)
             self._forget_window()
-            has_work = any(report.micro_steps for report in pooled.reports)
-            update = self._update(pooled, aside or self._ranks.moves_gradients) if has_work else None
-            return update, any(report.running for report in pooled.reports)
+            return self._update(pooled) if pooled.tally.micro_steps else None, pooled.tally.running
         finally:
-            self._forget_window()
-            self._backend.clear()
-            self._updating = False
+            self._drop_window()
+            self._lifecycle.go("finish")
 
-    def _update(self, pooled: Pooled, moved: bool) -> Update:
+    def _update(self, pooled: Pooled) -> Update:
         backend, totals = self._backend, self._totals
-        reports, grads, factor, blocks, squares = pooled
+        tally, grads, factor, squares, blocks, in_place = pooled
         values = grads if blocks is None else blocks
-        if any(report.closed != reports[0].closed for report in reports):
+        if len(set(closed := [int(report.closed) for report in tally.reports])) > 1:
             raise UsageError(
-                f"The ranks have closed different numbers of windows: {[int(r.closed) for r in reports]}. "
+                f"The ranks have closed different numbers of windows: {closed}. "
                 "Call load_state_dict() on every rank, with states of the same moment."
             )
-        fault = next(((rank, Fault(int(r.fault))) for rank, r in enumerate(reports) if r.fault), None)
-        weight = sum(report.weight for report in reports)
-        loss = grad_norm = math.nan
 
-        # Normalise and check. The factors for weight, SUM or AVG and loss scale wait for the clip's pass.
-        if weight and fault is None:
-            loss = sum(report.loss for report in reports) / weight
-            raw_norm, unit = norm.measure(backend, values, self._ranks.shards, squares)
-            factor = factor / weight * unit
+        # Normalise and check. The factor for weight, SUM or AVG and loss scale waits for the clip's pass.
+        grad_norm = math.nan
+        if tally.usable:
+            raw_norm, divisor = norm.measure(backend, values, self._ranks.shards, squares)
+            factor *= divisor
             grad_norm = raw_norm * factor
         applied = math.isfinite(grad_norm)
         if applied and self._estimates_noise:
-            self._noise.observe(self._ranks.small_batches(reports), grad_norm, weight)
+            self._noise.observe(self._ranks.small_batches(tally.reports), grad_norm, tally.weight)
         update = Update(
             index=totals.updates,
             applied=applied,
-            micro_steps=int(sum(report.micro_steps for report in reports)),
-            weight=weight,
-            loss=loss,
+            micro_steps=tally.micro_steps,
+            weight=tally.weight,
+            loss=tally.loss,
             grad_norm=grad_norm,
-            lrs=tuple([rate * self._lr_scale for rate in backend.rates()]),
+            lrs=tuple([rate * self._lr_scale for rate in backend.optimizers.rates()]),
             noise_scale=self._noise.estimate() if self._estimates_noise else None,
         )
         if not applied:
-            self._skip(update, fault)
+            self._skip(update, tally)
             return update
 
-        factor *= normalize.clip_factor(grad_norm, self._max_grad_norm)
-        if not norm.can_wait(backend, factor):
+        factor *= norm.clip_factor(grad_norm, self._max_grad_norm)
+        if not (norm.fits_float32(factor) and backend.optimizers.can_scale()):
             norm.scale(backend, values, factor)
             factor = 1.0
-        if moved:
-            backend.set_gradients(grads)
-        self._claim.may_step = True
-        try:
-            backend.step(self._lr_scale, factor)
-        finally:
-            self._claim.may_step = False
+        if not in_place:
+            backend.gradients.set(grads)
+        self._lifecycle.go("apply")
+        self._step_optimizers(factor)
         if self._scaler is not None:
-            backend.update_scaler(self._scaler, overflow=False)
+            self._scaler.update(overflow=False)
         for scheduler in self._schedulers:
             scheduler.step()
         totals.record(update)
+        self._lifecycle.go("report")
         if self._on_update is not None:
             self._on_update(update)
         return update
 
-    def _skip(self, update: Update, fault: tuple[int, Fault] | None) -> None:
+    def _step_optimizers(self, factor: float) -> None:
+        optimizers = self._backend.optimizers
+        self._parameters.drop_strays()
+        self._backend.model.updating()
+        if self._lr_scale == 1:
+            return optimizers.step(factor)
+        rates = optimizers.settings()
+        try:
+            optimizers.configure([rate * self._lr_scale for rate in rates])
+            optimizers.step(factor)
+        finally:
+            optimizers.configure(rates)
+
+    def _skip(self, update: Update, tally: Tally) -> None:
         self._totals.record(update)
-        if fault is not None:
-            where = f"On rank {fault[0]}: " if self._ranks.size > 1 else ""
-            raise UsageError(f"{where}{_FAULTS[fault[1]]} The window was dropped.")
-        if update.weight and self._scaler is not None:
-            self._backend.update_scaler(self._scaler, overflow=True)
-        if update.weight and self._raises:
+        if tally.fault is not None:
+            where = f"On rank {tally.fault[0]}: " if self._ranks.size > 1 else ""
+            raise UsageError(f"{where}{FAULTS[tally.fault[1]]} The window was dropped.")
+        if tally.usable and self._scaler is not None:
+            self._scaler.update(overflow=True)
+        if tally.usable and self._raises:
             raise NonFiniteError(
                 f"The gradient of update {update.index} is not finite (loss {update.loss:g}). The window was "
                 'dropped and no weight changed. Lower the rate, check the data, or pass nonfinite="skip".'
             )
-        reason = "its gradient is not finite" if update.weight else "its weight is 0"
+        reason = "its gradient is not finite" if tally.usable else "its weight is 0"
         log.warning("Skipped the window of update %d: %s.", update.index, reason)
         if self._totals.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
             raise NonFiniteError(
@@ -359,6 +364,12 @@ class Accumulator:
         self._sums.forget()
         self._ranks.forget()
 
+    def _drop_window(self) -> None:
+        if self._lifecycle.broken:
+            self._backend.model.recover()
+        self._forget_window()
+        self._backend.gradients.clear(self._backend.gradients.params)
+
     # Between micro-steps.
 
     @contextmanager
@@ -367,94 +378,51 @@ class Accumulator:
 
         Gradients may be cleared or computed in it, and the open window comes back untouched.
         """
-        self._require_usable("paused()")
-        self._backend.prepare()
-        with self._backend.no_sync() or nullcontext():
-            self._stashes.append(self._sums.suspend())
-            self._claim.may_clear = True
+        self._lifecycle.check("paused")
+        self._backend.model.prepare()
+        with self._backend.model.no_sync() or nullcontext(), self._sums.set_aside():
+            self._lifecycle.pause()
             try:
                 yield
             finally:
-                self._sums.resume(self._stashes.pop())
-                self._claim.may_clear = bool(self._stashes)
+                self._lifecycle.resume()
 
     def discard(self) -> None:
         """Drop this rank's open window, and take its micro-steps off the count."""
-        self._require_idle("discard()", allow_broken=True, allow_block=True)
-        if self._step is not None and self._broken:
-            self._step._counted = True  # the block whose backward failed goes with its window
+        self._lifecycle.check("discard")
         self._totals.local_micro_steps -= self._window.micro_steps
         self._drop_window()
+        self._lifecycle.go("discard")
         if self._step is not None:
             self._window.begin(self._totals.updates)
 
-    def _drop_window(self) -> None:
-        if self._broken:
-            self._backend.recover()
-        self._forget_window()
-        self._backend.clear()
-        self._broken = False
+    def _saver(self) -> Saver:
+        if self._lifecycle.state not in ("paused", "closed"):
+            self._follow_parameters()
+        params = self._parameters.everything()
+        return Saver(self._backend, params, self._ranks.rank, self._ranks.size, self._window, self._sums)
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's counters and open window. Save the model, optimizer, scheduler and scaler as usual."""
-        if self._broken:
-            self._require_usable("state_dict()")
-        self._follow_parameters()
-        backend, sums, params = self._backend, self._sums, self._parameters.everything()
-        saved = state.dump(backend, params, self._ranks, self._totals, self._noise)
-        if self._window.micro_steps:
-            sums.inspect()
-            if sums.fault:
-                raise UsageError(_FAULTS[sums.fault] + " acc.discard() drops this window.")
-            stashed = self._stashes and not sums.aside and sums.gain is not None
-            grads = self._stashes[0] if stashed else sums.gradients()
-            saved["window"] = state.dump_window(backend, params, self._window, sums, grads)
-        return saved
+        paused = self._lifecycle.check("state_dict") == "paused"
+        return self._saver().dump(self._totals, self._noise, paused)
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Counters) -> None:
         """Go on from a saved state, or from bare `Counters`, in place of any open window."""
-        self._require_idle("load_state_dict()", allow_broken=True)
-        self._follow_parameters()
-        loaded = state.parse(state_dict, self._backend, self._parameters.everything(), self._ranks)
+        self._lifecycle.check("load_state_dict")
+        self._totals, self._noise, reopen = self._saver().parse(state_dict)
         self._drop_window()
-        self._totals, self._noise = loaded.totals, loaded.noise
-        window = self._window
-        window.micro_steps, window.weight, window.due = loaded.micro_steps, loaded.weight, loaded.due
-        self._sums.restore(loaded.scalars, loaded.grads)
+        self._lifecycle.go("load_state_dict")
+        if reopen is not None:
+            reopen()
+            self._lifecycle.go("restore")
 
     def close(self) -> None:
         """Hand the optimizer back. The window must be closed first."""
-        if self._closed:
-            return
-        self._require_idle("close()")
-        if self._window.micro_steps:
-            raise UsageError("close() would lose the open window. Call flush() or discard() first.")
-        self._release()
+        if self._lifecycle.check("close") != self._lifecycle.state:
+            self._release()
 
     def _release(self) -> None:
-        self._closed = True
+        self._lifecycle.end()
         self._claim.release()
-        self._backend.detach()
-
-    # What may be called when.
-
-    def _has_open_window(self) -> bool:
-        return self._window.micro_steps > 0 or self._broken
-
-    def _require_usable(self, call: str, allow_broken: bool = False) -> None:
-        if self._closed:
-            raise UsageError(f"{call} on an Accumulator that was closed or taken over. Build a new one.")
-        if self._broken and not allow_broken:
-            raise UsageError(
-                f"{call} cannot go on: a backward pass failed or was disturbed, so the window's gradient is "
-                "incomplete. Call acc.discard() first."
-            )
-
-    def _require_idle(self, call: str, allow_broken: bool = False, allow_block: bool = False) -> None:
-        self._require_usable(call, allow_broken)
-        if self._updating:
-            raise UsageError(f"{call} cannot run during an update, as from on_update. Call it from the loop.")
-        if self._stashes:
-            raise UsageError(f"{call} cannot run under this accumulator's paused(). Leave that block first.")
-        if self._step is not None and not allow_block:
-            raise UsageError(f"{call} cannot run inside a micro_step() block. Leave that block first.")
+        self._backend.model.detach()

@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any
 
-from .backends.base import Backend
+from .backends.base import Optimizers
 from .errors import ConfigError, UsageError
+from .lifecycle import Call, Lifecycle
 
 _MARK = "_accum_claim"
 
@@ -45,26 +46,22 @@ def check_steppable(optimizers: Sequence[Any], schedulers: Sequence[Any]) -> Non
 
 
 class Claim:
-    """An accumulator's hold on its optimizers."""
+    """An accumulator's hold on its optimizers. Its lifecycle says when they may be called."""
 
-    def __init__(
-        self, backend: Backend, window_open: Callable[[], bool], on_lost: Callable[[], None]
-    ) -> None:
-        self.may_step = False
-        self.may_clear = False
-        self._backend = backend
-        self._window_open = window_open
+    def __init__(self, optimizers: Optimizers, lifecycle: Lifecycle, on_lost: Callable[[], None]) -> None:
+        self._optimizers = optimizers
+        self._lifecycle = lifecycle
         self._on_lost = on_lost
-        self._replaced: list[tuple[Any, str, Any, Any]] = []
+        self._undo: list[Callable[[], object]] = []
 
     def __deepcopy__(self, memo: object) -> None:
         """A copy of the optimizer belongs to nobody."""
 
     def _rivals(self) -> set[Claim]:
-        return {vars(o).get(_MARK) for o in self._backend.guarded} - {None}
+        return {vars(o).get(_MARK) for o in self._optimizers.guarded} - {None}
 
     def check_available(self) -> None:
-        if any(rival._window_open() for rival in self._rivals()):
+        if not all(rival._lifecycle.may_be_taken_over for rival in self._rivals()):
             raise UsageError(
                 "Another Accumulator holds this optimizer and has an open window. "
                 "Call its flush() or discard() first."
@@ -73,50 +70,47 @@ class Claim:
     def take(self) -> None:
         for rival in self._rivals():
             rival._on_lost()
-        for optimizer in self._backend.guarded:
-            vars(optimizer)[_MARK] = self
-            for name in self._backend.step_methods:
-                self._guard(optimizer, name, self._check_step)
-            for name in self._backend.clear_methods:
-                self._guard(optimizer, name, self._check_clear)
+        optimizers = self._optimizers
+        for optimizer in optimizers.guarded:
+            self._put(optimizer, _MARK, self)
+            if unhook := optimizers.before_step(optimizer, self._check("step", "optimizer.step()")):
+                self._undo.append(unhook)
+            for name in () if unhook else optimizers.step_methods:
+                self._guard(optimizer, name, self._check("step", f"optimizer.{name}()"))
+            for name in optimizers.clear_methods:  # neither framework has a hook for these
+                self._guard(optimizer, name, self._check("clear", f"optimizer.{name}()"))
 
     def release(self) -> None:
-        self.may_step = self.may_clear = True  # for a guard that someone has wrapped in the meantime
-        for optimizer, name, guard, own in self._replaced:
-            vars(optimizer).pop(_MARK, None)
-            if vars(optimizer).get(name) is guard:
-                del vars(optimizer)[name]
+        while self._undo:
+            self._undo.pop()()
+
+    def _check(self, call: Call, spelled: str) -> Callable[[], object]:
+        return functools.partial(self._lifecycle.check, call, spelled)
+
+    def _put(self, owner: Any, name: str, value: object) -> None:
+        own = vars(owner).get(name)  # PyTorch's schedulers put a wrapper on `step`
+        vars(owner)[name] = value
+
+        def undo() -> None:
+            if vars(owner).get(name) is value:  # else someone has wrapped it, and it lets all calls pass
+                del vars(owner)[name]
                 if own is not None:
-                    vars(optimizer)[name] = own
-        self._replaced.clear()
+                    vars(owner)[name] = own
 
-    def _check_step(self, name: str) -> None:
-        if not self.may_step:
-            raise UsageError(
-                f"optimizer.{name}() was called while an Accumulator owns the update, which would apply it "
-                "twice. Remove that call (a wrapper or scaler.step() may be making it), or call acc.close()."
-            )
+        self._undo.append(undo)
 
-    def _check_clear(self, name: str) -> None:
-        if not self.may_clear and self._window_open():
-            raise UsageError(
-                f"optimizer.{name}() would wipe the open window. accum clears after each update, so remove "
-                "the call; for validation use `with acc.paused():`, and to drop the window acc.discard()."
-            )
-
-    def _guard(self, optimizer: Any, name: str, check: Callable[[str], None]) -> None:
-        if not hasattr(type(optimizer), name):
+    def _guard(self, owner: Any, name: str, check: Callable[[], object]) -> None:
+        if not hasattr(type(owner), name):
             return
-        own = vars(optimizer).get(name)  # PyTorch's schedulers put a wrapper here
+        own = vars(owner).get(name)
 
-        @functools.wraps(own or getattr(type(optimizer), name))
+        @functools.wraps(own or getattr(type(owner), name))
         def guarded(this: Any, *args: Any, **kwargs: Any) -> Any:
-            if this is optimizer:
-                check(name)
+            if this is owner:
+                check()
                 if own is not None:
                     return own(*args, **kwargs)
             return getattr(type(this), name)(this, *args, **kwargs)
 
         # Bound, because a scheduler that is built later unwraps `step.__func__`.
-        guard = vars(optimizer)[name] = MethodType(guarded, optimizer)
-        self._replaced.append((optimizer, name, guard, own))
+        self._put(owner, name, MethodType(guarded, owner))

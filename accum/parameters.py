@@ -10,10 +10,10 @@ _DTYPES = ("float16", "bfloat16", "float32", "float64")
 
 class Parameters:
     def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+        self._optimizers, self._gradients = backend.optimizers, backend.gradients
         self._count = -1
         self._frozen: list[Tensor] = []
-        owners = [set(map(id, group)) for group in backend.params_by_optimizer()]
+        owners = [set(map(id, group)) for group in backend.optimizers.params()]
         if sum(map(len, owners)) != len(set().union(*owners)):
             raise ConfigError("A parameter is in two optimizers, so it would move twice. Give it to one.")
         if not self.refresh():
@@ -21,22 +21,26 @@ class Parameters:
 
     def everything(self) -> list[Tensor]:
         """Every parameter of the optimizers, frozen ones included, each once."""
-        return list({id(p): p for group in self._backend.params_by_optimizer() for p in group}.values())
+        return list({id(p): p for group in self._optimizers.params() for p in group}.values())
 
-    def refresh(self) -> bool:
-        """Adopt the parameters that have become trainable. Returns whether there were any."""
-        backend = self._backend
-        count = backend.count_params()
-        if count == self._count and not any(map(backend.trainable, self._frozen)):
-            return False
-        known = set(map(id, backend.params))
+    def drop_strays(self) -> None:
+        """Clear the parameters that accum has never trained, or a gradient there is applied for ever."""
+        if self._frozen and self._gradients.exist(self._frozen):
+            self._gradients.clear(self._frozen)
+
+    def refresh(self) -> list[Tensor]:
+        """Adopt the parameters that have become trainable, and return them."""
+        gradients, count = self._gradients, self._optimizers.count_params()
+        if count == self._count and not any(map(gradients.trainable, self._frozen)):
+            return []
+        known = set(map(id, gradients.params))
         others = [p for p in self.everything() if id(p) not in known]
-        new = [p for p in others if backend.trainable(p)]
+        new = [p for p in others if gradients.trainable(p)]
         for param in new:
-            if (dtype := backend.spec(param).dtype) not in _DTYPES:
+            if (dtype := gradients.spec(param).dtype) not in _DTYPES:
                 raise ConfigError(f"A trained parameter is {dtype}; accum supports {', '.join(_DTYPES)}.")
         self._count = count
-        self._frozen = [p for p in others if not backend.trainable(p)]
+        self._frozen = [p for p in others if not gradients.trainable(p)]
         if new:
-            backend.set_params(backend.params + new)
-        return bool(new)
+            gradients.adopt(new)
+        return new

@@ -13,14 +13,13 @@ def detect(model: Any, optimizers: list[Any], group: Any, distributed: bool) -> 
     """The adapter for `model`. `distributed` joins the default group even if the model is bare."""
     torch, paddle = sys.modules.get("torch"), sys.modules.get("paddle")
     if torch is not None and isinstance(model, torch.nn.Module):
-        from .torch import TorchBackend
-        from .torch_sharded import ShardedBackend, is_sharded
+        from .torch import build
 
-        return (ShardedBackend if is_sharded(model) else TorchBackend)(model, optimizers, group, distributed)
+        return build(model, optimizers, group, distributed)
     if paddle is not None and isinstance(model, paddle.nn.Layer):
-        from .paddle import PaddleBackend
+        from .paddle import build
 
-        return PaddleBackend(model, optimizers, group, distributed)
+        return build(model, optimizers, group, distributed)
     advice = ""
     if torch is None and paddle is None:
         advice = " Neither framework is imported; install one with `pip install torch` or "

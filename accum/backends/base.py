@@ -1,25 +1,123 @@
-"""What the core asks of a framework. Adapters carry out decisions and make none."""
+"""What the core asks of a framework, job by job."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ..buckets import Bucket, Spec
-from ..wire import Message
 
-Tensor = Any
-Scalar = Any
-"""A Python float or a float64 tensor of one value. The core multiplies and divides it unread."""
-Total = Any
-"""A Scalar, or whatever else the backend's `read` turns into a float. The core does no arithmetic on it."""
-Grads = list[Any]
-"""One entry for each of `Backend.params`: a tensor, or None for a parameter that was not used."""
+
+class Tensor(Protocol):
+    """A framework's tensor, of which the core sees only the shape."""
+
+    @property
+    def shape(self) -> Sequence[int]: ...
+
+
+class Unread(Protocol):
+    """A float64 on the device. It has no `+`, since Paddle 2.6 adds a number in float32."""
+
+    def __mul__(self, other: Scalar) -> Unread: ...
+    def __rmul__(self, other: float) -> Unread: ...
+    def __truediv__(self, other: Scalar) -> Unread: ...
+    def __rtruediv__(self, other: float) -> Unread: ...
+
+
+Scalar = float | Unread
+Grads = list[Tensor | None]
+"""One entry for each of `Gradients.params`: None for a parameter that was not used."""
+Collective = Callable[[list[Any]], object]
 
 
 class Blocks(list[Tensor]):
     """The memory under some `Grads`, as a few large tensors. A pass over these saves a call a parameter."""
+
+
+class Scalars(Protocol):
+    """Single numbers that stay on the device."""
+
+    def is_tensor(self, value: object) -> bool: ...
+    def of(self, tensor: Tensor) -> Unread:
+        """A detached copy of a one-element tensor."""
+
+    def like(self, tensor: Tensor, value: Scalar) -> Tensor:
+        """`value` in the shape, dtype and place of a one-element `tensor`."""
+
+    def kind(self, tensor: Tensor) -> Hashable:
+        """All that `like` looks at."""
+
+    def read(self, values: Sequence[Unread]) -> list[float]:
+        """In one transfer."""
+
+    def add(self, a: Scalar, b: Scalar) -> Unread: ...
+    def maximum(self, a: Scalar, b: Scalar) -> Unread: ...
+    def or_one(self, value: Unread) -> Unread:
+        """`value` where it is positive, else 1."""
+
+    def add_loss(self, total: Scalar, loss: Tensor, factor: Scalar) -> Unread:
+        """`total + factor * loss`, outside the graph. It may reuse `total`."""
+
+
+class Arithmetic(Protocol):
+    """Passes over the gradients of one list of parameters. Nothing here reads the device."""
+
+    def copy(self, grad: Tensor, index: int) -> Tensor:
+        """A copy on the device of parameter `index`, in the dtype that it is summed in."""
+
+    def add_to(self, sums: Grads, grads: Grads, factor: Scalar) -> None:
+        """`sums += factor * grads`, in float32 at least. It uses `grads` up."""
+
+    def scale(self, grads: Grads | Blocks, factor: Scalar) -> None: ...
+    def keep_if(self, tensor: Tensor, weight: Unread, stop: int | None = None) -> None:
+        """Set `tensor`, or `tensor[:stop]`, to 0 unless `weight` is positive."""
+
+    def sum_squares(self, grads: Grads | Blocks) -> Scalar: ...
+    def peak(self, grad: Tensor) -> Unread:
+        """The largest magnitude, which is not finite if any value is not."""
+
+    def has_sparse(self, grads: Grads) -> bool: ...
+
+
+class Watch(Protocol):
+    """Notices gradients that someone else changes between accum's backward passes."""
+
+    def mark(self) -> None:
+        """Remember the gradients as a backward pass has left them."""
+
+    def intact(self) -> bool:
+        """A quick check against the mark."""
+
+    def drift(self, grads: Grads) -> Scalar:
+        """A thorough check: above 0 if they were changed."""
+
+
+class Gradients(Protocol):
+    """The `grad` of each trained parameter."""
+
+    params: list[Tensor]
+    """The list only grows."""
+    specs: list[Spec]
+    arithmetic: Arithmetic
+
+    def spec(self, param: Tensor) -> Spec: ...
+    def trainable(self, tensor: Tensor) -> bool: ...
+    def adopt(self, params: list[Tensor]) -> None: ...
+    def backward(self, roots: list[Tensor], seeds: list[Tensor], keep_graph: bool = False) -> None: ...
+    def get(self) -> Grads: ...
+    def exist(self, params: Sequence[Tensor]) -> bool: ...
+    def set(self, grads: Grads) -> None:
+        """Give each parameter its entry, in the dtype that the framework's own loop would."""
+
+    def take(self) -> Grads:
+        """The gradients, which the parameters no longer hold afterwards."""
+
+    def clear(self, params: Sequence[Tensor]) -> None: ...
+    def watch(self) -> Watch: ...
 
 
 class Link(Protocol):
@@ -30,18 +128,17 @@ class Link(Protocol):
     copies: bool
     """Whether `allreduce` copies what it is given, so that it should get little at a time."""
 
-    def reset(self) -> None:
-        """Drop whatever was kept for the buckets of an earlier plan."""
+    def digits(self, message: NDArray[np.float64], unread: Mapping[int, Unread]) -> Tensor:
+        """`message` with `unread` written into it, cut into 16-bit integers, as float32 on the device."""
 
-    def tensor(self, message: Message) -> Tensor: ...
-    def message(self, tensor: Tensor) -> Message: ...
-    def sum(self, message: Message) -> Message:
-        """Sum a small host array over the ranks."""
+    def to_host(self, tensor: Tensor) -> NDArray[np.floating]: ...
+    def sum(self, tensor: Tensor) -> None: ...
+    def largest(self, value: Scalar) -> Unread:
+        """The maximum over the ranks. Only a sharded model needs it."""
 
-    def broadcast(self, tensors: Sequence[Tensor], source: int) -> None:
-        """Overwrite `tensors` with those of rank `source`."""
-
-    def pack(self, bucket: Bucket, grads: Grads, factor: float, tail: Message | None) -> Tensor:
+    def gather_objects(self, value: Any) -> list[Any]: ...
+    def broadcast(self, tensors: Sequence[Tensor], source: int) -> None: ...
+    def pack(self, bucket: Bucket, grads: Grads, factor: Scalar, tail: Tensor | None) -> Tensor:
         """One tensor that holds `factor` times the bucket's gradients (zeros for None), then `tail`."""
 
     def allreduce(self, tensors: list[Tensor], done: Callable[[int], object] | None = None) -> None:
@@ -50,14 +147,17 @@ class Link(Protocol):
         `done` gets each tensor's index once it is reduced, perhaps while the rest are still under way.
         """
 
-    def unpack(self, bucket: Bucket, flat: Tensor, grads: Grads, blocks: Blocks) -> Message | None:
+    def unpack(self, bucket: Bucket, flat: Tensor, grads: Grads, blocks: Blocks) -> Tensor | None:
         """Point `grads` at the values in `flat`, add their memory to `blocks`, and return any tail."""
+
+    def reset(self) -> None:
+        """Drop whatever was kept for the buckets of an earlier plan."""
 
 
 class Reducer(Protocol):
     """A wrapper's own reduction, which runs during a backward pass."""
 
-    def backward(self, loss: Tensor | None, seed: Scalar) -> list[int]:
+    def backward(self, roots: list[Tensor], seeds: list[Tensor]) -> list[int]:
         """Back-propagate and reduce every gradient. Returns the parameters that this rank never used."""
 
     def covers(self, params: Sequence[Tensor]) -> bool: ...
@@ -65,31 +165,23 @@ class Reducer(Protocol):
         """What comes out when each rank sends `value` through."""
 
 
-class Backend(Protocol):
-    """One model and its optimizers."""
+class Model(Protocol):
+    """The model, and any wrapper that synchronises it."""
 
-    name: str
-    params: list[Tensor]
-    """The parameters that are trained. The list only grows."""
-    specs: list[Spec]
-    optimizers: list[Any]
-    """The optimizers to step, out of any wrapper that would reduce again."""
-    guarded: list[Any]
-    """Those, and every wrapper or inner optimizer through which they can be stepped."""
-    step_methods: tuple[str, ...]
-    clear_methods: tuple[str, ...]
     link: Link | None
     sharded: bool
     """Whether each gradient is a shard, which the framework reduces during every backward pass."""
+    world_size: int
+    """How many processes the job has, whether or not `link` joins them."""
 
-    def refusal(self, overlap: bool, clips: bool, schedulers: Sequence[Any]) -> str | None:
-        """Why this model, with these optimizers and settings, cannot be trained correctly."""
+    def refusals(self, overlap: bool) -> Iterator[str]:
+        """What accum cannot train in this framework's layouts."""
 
+    def reducer(self) -> Reducer: ...
     def attach(self) -> None:
         """Take over the wrapper's synchronisation."""
 
     def detach(self) -> None: ...
-    def reducer(self) -> Reducer: ...
     def no_sync(self) -> AbstractContextManager[Any] | None: ...
     def prepare(self) -> None:
         """Make sure that the next backward pass reduces only what it should."""
@@ -97,94 +189,71 @@ class Backend(Protocol):
     def recover(self) -> None:
         """Undo what a backward pass that failed has left in the wrapper."""
 
-    def world_size(self) -> int:
-        """How many processes the job has, whether or not `link` joins them."""
+    def updating(self) -> None:
+        """Drop copies of the weights, which are about to change."""
 
-    def params_by_optimizer(self) -> list[list[Tensor]]:
-        """Each optimizer's parameters, frozen ones included."""
-
-    def count_params(self) -> int:
-        """How many those are in all."""
-
-    def spec(self, param: Tensor) -> Spec: ...
-    def set_params(self, params: list[Tensor]) -> None: ...
-    def trainable(self, param: Tensor) -> bool: ...
     def buffers(self) -> list[Tensor]:
         """The state besides parameters that replicas share."""
 
     def batch_norms(self) -> list[Any]: ...
-
-    # Tensors that hold one number.
-    def is_tensor(self, value: object) -> bool: ...
-    def to_scalar(self, tensor: Tensor) -> Scalar:
-        """A detached float64 copy of a one-element tensor."""
-
-    def read(self, scalar: Total) -> float: ...
-    def maximum(self, a: Tensor, b: Scalar) -> Scalar: ...
-    def or_one(self, scalar: Scalar) -> Scalar:
-        """`scalar` where it is positive, else 1."""
-
-    def add_loss(self, total: Total | None, loss: Tensor, factor: Scalar) -> Total:
-        """`total + factor * loss` in float64, outside the graph. It may reuse `total`."""
-
-    # Gradients.
-    def backward(self, loss: Tensor, seed: Scalar) -> None:
-        """Add `seed * grad(loss)` to the parameters' gradients."""
-
-    def gradients(self) -> Grads: ...
-    def has_gradients(self) -> bool: ...
-    def has_sparse(self, grads: Grads) -> bool: ...
-    def set_gradients(self, grads: Grads) -> None:
-        """Give each parameter its entry, cast to the parameter's dtype."""
-
-    def take_gradients(self) -> Grads:
-        """The gradients, which the parameters no longer hold afterwards."""
-
-    def clear(self) -> None: ...
-    def copy(self, grad: Tensor, index: int) -> Tensor:
-        """A copy on the device of parameter `index`, in the dtype that it is summed in."""
-
-    def add_to(self, sums: Grads, grads: Grads, factor: Scalar) -> None:
-        """`sums += factor * grads`, in float32 at least."""
-
-    def scale(self, grads: Grads | Blocks, factor: Scalar) -> None: ...
-    def sum_squares(self, grads: Grads | Blocks, factor: Scalar = 1.0) -> Total:
-        """`factor` times the sum of the squares."""
-
-    def max_abs(self, grads: Grads | Blocks) -> list[float]:
-        """The largest magnitude in each gradient: NaN or infinity if any value is."""
-
-    def watch(self) -> Watch:
-        """Start watching the gradients that the parameters hold now."""
-
-    # The update.
-    def rates(self) -> list[float]: ...
-    def scales_in_step(self) -> bool:
-        """Whether the optimizers can multiply the gradients by a factor in their own pass over them."""
-
-    def step(self, lr_scale: float, factor: float) -> None:
-        """Step the optimizers. `factor` is 1 unless `scales_in_step()`."""
-
-    def is_scaler(self, scaler: Any) -> bool: ...
-    def scaler_enabled(self, scaler: Any) -> bool: ...
-    def loss_scale(self, scaler: Any) -> Scalar: ...
-    def update_scaler(self, scaler: Any, overflow: bool) -> None: ...
+    def has_sparse_layer(self) -> bool: ...
 
 
-class Watch(Protocol):
-    """Notices gradients that someone else changes between accum's backward passes."""
+class Optimizers(Protocol):
+    stepped: list[Any]
+    """Those to step, out of any wrapper that would reduce again."""
+    guarded: list[Any]
+    """Those, and every wrapper or inner optimizer through which they can be stepped."""
+    step_methods: tuple[str, ...]
+    clear_methods: tuple[str, ...]
 
-    empty: bool
-    """Whether there was no gradient to watch."""
+    def refusals(self, clips: bool, schedulers: Sequence[Any]) -> Iterator[str]: ...
+    def before_step(self, optimizer: Any, check: Callable[[], object]) -> Callable[[], None] | None:
+        """Have the framework's own hook call `check`, and return what removes it. None if there is none."""
 
-    def mark(self) -> bool:
-        """Remember the gradients as a backward pass left them. False if it found them wiped."""
+    def params(self) -> list[list[Tensor]]:
+        """Each stepped optimizer's parameters, frozen ones included."""
 
-    def intact(self) -> bool:
-        """A quick check against the mark, which reads nothing from the device."""
+    def count_params(self) -> int: ...
+    def rates(self) -> list[float]:
+        """The rate of each parameter group."""
 
-    def intact_at_boundary(self, grads: Grads) -> bool:
-        """A thorough check."""
+    def settings(self) -> list[Any]:
+        """The values from which the rates come, which `configure` takes back."""
+
+    def configure(self, settings: list[Any]) -> None: ...
+    def can_scale(self) -> bool:
+        """Whether they can multiply the gradients by a factor in their own pass over them."""
+
+    def step(self, factor: float) -> None:
+        """`factor` is 1 unless `can_scale()`."""
 
 
-Collective = Callable[[list[Tensor]], object]
+class Scaler(Protocol):
+    enabled: bool
+
+    def scale(self) -> Unread: ...
+    def update(self, overflow: bool) -> None: ...
+
+
+class Backend(NamedTuple):
+    name: str
+    model: Model
+    optimizers: Optimizers
+    gradients: Gradients
+    scalars: Scalars
+    scaler: Callable[[Any], Scaler | None]
+    """The adapter for the framework's GradScaler, or None for any other object."""
+
+    def read(self, values: Sequence[Scalar]) -> list[float]:
+        """Any mix of numbers and unread values, in at most one transfer."""
+        unread = [value for value in values if not isinstance(value, (float, int))]
+        found = iter(self.scalars.read(unread) if unread else ())
+        return [value if isinstance(value, (float, int)) else next(found) for value in values]
+
+    def add(self, a: Scalar, b: Scalar) -> Scalar:
+        if isinstance(a, float) and isinstance(b, float):
+            return a + b
+        if isinstance(a, float) and not a:
+            return b
+        return a if isinstance(b, float) and not b else self.scalars.add(a, b)

@@ -280,14 +280,3 @@ def test_the_recipe_for_terms_with_different_denominators(kit):
             by_frame, by_atom = summed_terms(run.model, batch)
             step.backward(by_frame + by_atom * (5 / 23), weight=len(batch), reduction="sum")
     np.testing.assert_allclose(seen, [kit.numpy(plain.w.grad)], rtol=1e-12)
-
-
-def test_paddles_public_operations_stand_in_for_private_ones_that_fail_the_check(paddle_kit, monkeypatch):
-    from accum.backends import paddle_ops
-
-    assert paddle_ops.choose.__wrapped__() is not paddle_ops.PUBLIC
-    monkeypatch.setattr(paddle_kit.lib._C_ops, "squared_l2_norm", lambda x: x.sum())
-    monkeypatch.setattr("accum.backends.paddle_grads.choose", paddle_ops.choose.__wrapped__)
-    data = batches(RAGGED, heads=("a", "c"))
-    run = Run(paddle_kit, acc_freq=4, max_grad_norm=0.5).finish(data)
-    run.assert_equals(large_batch(paddle_kit, chunks(data, 4), 0.5))

@@ -132,15 +132,6 @@ def test_a_factor_that_float32_cannot_hold_is_not_left_to_a_fused_adam(dtype, si
     assert seen == pytest.approx([clip], rel=tolerance, abs=0)
 
 
-def test_a_fused_adam_that_ignores_grad_scale_is_not_relied_on(monkeypatch):
-    from accum.backends import torch_fused
-
-    kernel = torch._fused_adam_
-    monkeypatch.setattr(torch, "_fused_adam_", lambda *a, **k: kernel(*a, **{**k, "grad_scale": None}))
-    monkeypatch.setattr(torch_fused, "works", torch_fused.works.__wrapped__)
-    assert fused_run(torch.optim.Adam, True)[1] == 3
-
-
 def test_inductor():
     assert compare(adam, lambda model, _: torch.compile(model)) < 1e-9
 

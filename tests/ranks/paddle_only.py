@@ -29,24 +29,6 @@ def check_fleets_collective_when_it_sums(kit):
         train_and_compare(kit, shards(kit, [5, 3, 1]))
 
 
-def check_the_fallback_if_fleet_rejects_stand_ins(kit):
-    from accum.backends import paddle_ranks
-
-    with mock.patch.object(paddle_ranks, "_Carrier", lambda tensor: object()):
-        train_and_compare(kit, shards(kit, [5, 3, 1], [("a",), ("c",)]))
-
-
-def check_the_fallback_if_gradients_cannot_move_into_the_bucket(kit):
-    from accum.backends import paddle_ops
-
-    assert paddle_ops.can_coalesce()
-    with (
-        mock.patch.object(paddle_ops, "coalesce", lambda tensors: (tensors, kit.lib.ones([3]))),
-        mock.patch.object(paddle_ops, "can_coalesce", paddle_ops.can_coalesce.__wrapped__),
-    ):
-        train_and_compare(kit, shards(kit, [5, 3, 1], [("a",), ("c",)]))
-
-
 def check_a_collective_that_leaves_its_result_in_new_memory(kit):
     def allreduce(tensors):
         for tensor in tensors:

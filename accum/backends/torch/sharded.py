@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-from .base import Grads, Tensor
-from .torch import TorchBackend
+from ..base import Grads, Tensor
+from .gradients import TorchGradients
+from .model import TorchModel
 
 
-def _sharded_modules(model: Any) -> list[Any]:
+def sharded_modules(model: Any) -> list[Any]:
     kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
     return [module for module in model.modules() if isinstance(module, kind)]
 
@@ -21,23 +22,19 @@ def _param_groups(module: Any) -> list[Any]:
     return [group for group in groups if group is not None]
 
 
-def is_sharded(model: Any) -> bool:
-    return bool(_sharded_modules(model))
-
-
-class ShardedBackend(TorchBackend):
+class ShardedModel(TorchModel):
     sharded = True
 
-    def __init__(self, model: Any, optimizers: list[Any], group: Any, distributed: bool) -> None:
-        self._sharded = _sharded_modules(model)
-        super().__init__(model, optimizers, group, distributed)
+    def __init__(self, model: Any, *others: Any) -> None:
+        self._sharded = sharded_modules(model)
+        super().__init__(model, *others)
         self._buffer_slots = []  # FSDP2 leaves buffers to each rank
 
     def _default_group(self, distributed: bool) -> Any:
-        meshes = (p.device_mesh for ps in self.params_by_optimizer() for p in ps if hasattr(p, "device_mesh"))
+        meshes = (p.device_mesh for ps in self._optimizers.params() for p in ps if hasattr(p, "device_mesh"))
         return next((mesh.get_group(0) for mesh in meshes), None)
 
-    def _refusals(self, overlap: bool, schedulers: Sequence[Any]) -> Iterator[str]:
+    def refusals(self, overlap: bool) -> Iterator[str]:
         if overlap:
             yield "overlap=True is for DDP. FSDP2 already reduces during backward; leave it out."
         managed = {
@@ -46,7 +43,7 @@ class ShardedBackend(TorchBackend):
             for group in _param_groups(module)
             for param in group.fsdp_params
         }
-        for param in self.params:
+        for param in self._gradients.params:
             if id(param) not in managed:
                 yield (
                     "Some trained parameters are not FSDP2's shards. Apply fully_shard to the root module "
@@ -59,7 +56,7 @@ class ShardedBackend(TorchBackend):
         for module in self._sharded:
             if any(group.gradient_divide_factor is not None for group in _param_groups(module)):
                 yield "FSDP2's set_gradient_divide_factor is not supported; accum does the normalising."
-        yield from super()._refusals(False, schedulers)
+        yield from super().refusals(False)
 
     def prepare(self) -> None:
         # With its sync off, FSDP2 keeps whole gradients where nothing can read or clear them.
@@ -80,14 +77,22 @@ class ShardedBackend(TorchBackend):
                         param._unsharded_param.grad = None
             module.reshard()
 
-    def set_params(self, params: list[Tensor]) -> None:
-        super().set_params(params)
-        self._may_borrow, self._unowned = [], []  # the core copies every sharded gradient
+    def updating(self) -> None:
+        # A forward without a backward leaves the root gathered, and that copy would miss the update.
+        for module in self._sharded:
+            module.reshard()
+        super().updating()
 
-    def gradients(self) -> Grads:
+
+class ShardedGradients(TorchGradients):
+    def adopt(self, params: list[Tensor]) -> None:
+        super().adopt(params)
+        self._suspects = []  # a shard is the output of FSDP2's own collective
+
+    def get(self) -> Grads:
         return [None if p.grad is None else p.grad.to_local() for p in self.params]
 
-    def set_gradients(self, grads: Grads) -> None:
+    def set(self, grads: list[Any]) -> None:
         from torch.distributed.tensor import DTensor
 
         for p, grad in zip(self.params, grads, strict=False):
@@ -98,9 +103,3 @@ class ShardedBackend(TorchBackend):
                     grad.to(p.dtype), p.device_mesh, p.placements, shape=p.shape, stride=p.stride()
                 )
             )
-
-    def step(self, lr_scale: float, factor: float) -> None:
-        # A forward without a backward leaves the root gathered, and that copy would miss the update.
-        for module in self._sharded:
-            module.reshard()
-        super().step(lr_scale, factor)

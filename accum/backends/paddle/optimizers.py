@@ -1,0 +1,81 @@
+"""Paddle's optimizers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import paddle
+from paddle.optimizer.lr import LRScheduler
+
+from ...errors import ConfigError
+from ..base import Tensor
+
+
+def _groups(optimizer: Any) -> list[dict[str, Any]]:
+    groups = optimizer._param_groups
+    return groups if groups and isinstance(groups[0], dict) else [{"params": groups or []}]
+
+
+class PaddleOptimizers:
+    step_methods: tuple[str, ...] = ("step", "minimize")
+    clear_methods: tuple[str, ...] = ("clear_grad", "clear_gradients")
+
+    def __init__(self, optimizers: list[Any]) -> None:
+        self.stepped: list[Any] = []
+        self.guarded: list[Any] = []
+        for optimizer in optimizers:
+            # fleet's wrapper is no Optimizer, and its step() can reduce a second time.
+            while "_inner_opt" in getattr(optimizer, "__dict__", ()):
+                self.guarded.append(optimizer)
+                optimizer = optimizer._inner_opt
+            self.guarded.append(optimizer)
+            self.stepped.append(optimizer)
+
+    def check_kinds(self) -> None:
+        for optimizer in self.stepped:
+            if not isinstance(optimizer, paddle.optimizer.Optimizer):
+                raise ConfigError(
+                    f"The model is Paddle's but the optimizer is a {type(optimizer).__name__}; "
+                    "pass a paddle.optimizer.Optimizer."
+                )
+
+    def refusals(self, clips: bool, schedulers: Sequence[Any]) -> Iterator[str]:
+        for optimizer in self.stepped:
+            if clips and (optimizer._grad_clip or any(g.get("grad_clip") for g in _groups(optimizer))):
+                yield "Both max_grad_norm and the optimizer's grad_clip are set; keep one of them."
+        for scheduler in schedulers:
+            if isinstance(scheduler, LRScheduler) and all(
+                scheduler is not o._learning_rate for o in self.stepped
+            ):
+                yield f"No optimizer reads the {type(scheduler).__name__}; make it the `learning_rate`."
+
+    def before_step(self, optimizer: Any, check: Callable[[], object]) -> None:
+        """Paddle's optimizers have no hooks."""
+
+    def params(self) -> list[list[Tensor]]:
+        return [[p for group in _groups(o) for p in group["params"]] for o in self.stepped]
+
+    def count_params(self) -> int:
+        return sum([len(group["params"]) for o in self.stepped for group in _groups(o)])
+
+    def rates(self) -> list[float]:
+        # A group's `learning_rate` multiplies the optimizer's.
+        return [float(o.get_lr() * g.get("learning_rate", 1.0)) for o in self.stepped for g in _groups(o)]
+
+    def settings(self) -> list[Any]:
+        return [optimizer.get_lr() for optimizer in self.stepped]
+
+    def configure(self, settings: list[Any]) -> None:
+        for optimizer, rate in zip(self.stepped, settings, strict=True):
+            if isinstance(optimizer._learning_rate, LRScheduler):
+                optimizer._learning_rate.last_lr = rate
+            else:
+                optimizer.set_lr(rate)
+
+    def can_scale(self) -> bool:
+        return False
+
+    def step(self, factor: float) -> None:
+        for optimizer in self.stepped:
+            optimizer.step()

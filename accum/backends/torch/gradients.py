@@ -1,0 +1,122 @@
+"""The `grad` of PyTorch's parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from operator import attrgetter, is_
+from typing import Any
+
+import torch
+
+from ...buckets import Spec
+from ..base import Arithmetic, Grads, Tensor, Watch
+from .arithmetic import TorchArithmetic
+from .scalars import TorchScalars
+
+_VERSION = attrgetter("_version")
+
+
+def custom_nodes(roots: Sequence[torch.Tensor]) -> Iterator[Any]:
+    """A graph's nodes that are not built-in operations: compiled, graphed, checkpointed or the user's."""
+    waiting = [root.grad_fn for root in roots if root.grad_fn is not None]
+    seen = set(waiting)
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, torch.autograd.function.BackwardCFunction) or "Cpp" in type(node).__name__:
+            yield node
+        ahead = {after for after, _ in node.next_functions if after is not None} - seen
+        seen |= ahead
+        waiting += ahead
+
+
+class TorchWatch:
+    """A backward pass or any other change in place bumps a gradient's version."""
+
+    def __init__(self, params: list[torch.Tensor]) -> None:
+        self._waiting = params
+        self._params: list[torch.Tensor] = []
+        self._grads: list[torch.Tensor] = []
+        self.mark()
+
+    def mark(self) -> None:
+        if self._waiting:
+            waiting, self._waiting = self._waiting, []
+            for param in waiting:
+                if (grad := param.grad) is None:
+                    self._waiting.append(param)
+                else:
+                    self._params.append(param)
+                    self._grads.append(grad)
+        self._versions = sum(map(_VERSION, self._grads))
+
+    def intact(self) -> bool:
+        return (
+            sum(map(_VERSION, self._grads)) == self._versions
+            and (not self._grads or self._params[0].grad is self._grads[0])
+            and not [1 for param in self._waiting if param.grad is not None]
+        )
+
+    def drift(self, grads: Grads) -> float:
+        same = all(map(is_, grads, self._grads)) or all(map(is_, [p.grad for p in self._params], self._grads))
+        return float(not (same and self.intact()))
+
+
+class TorchGradients:
+    arithmetic: Arithmetic
+
+    def __init__(self, scalars: TorchScalars) -> None:
+        self.scalars = scalars
+        self.params: list[torch.Tensor] = []
+        self.specs: list[Spec] = []
+        self._copies = False
+
+    def spec(self, param: torch.Tensor) -> Spec:
+        return Spec(tuple(param.shape), str(param.dtype).removeprefix("torch."), str(param.device))
+
+    def trainable(self, tensor: torch.Tensor) -> bool:
+        return tensor.requires_grad
+
+    def adopt(self, params: list[Tensor]) -> None:
+        self.params = self.params + params
+        self.specs = [self.spec(p) for p in self.params]
+        self.scalars.place(self.params[0].device)
+        self.arithmetic = TorchArithmetic(self.scalars, self.specs)
+        self._half = any(spec.half for spec in self.specs)
+        self._copies = self._copies or any(spec.device != "cpu" for spec in self.specs)
+        self._suspects = self.params
+
+    def backward(self, roots: list[Tensor], seeds: list[Tensor], keep_graph: bool = False) -> None:
+        """Autograd adopts whatever a node returns as a new `grad`, even memory that a CUDA graph reuses.
+
+        So a new gradient is always copied on an accelerator. On the CPU, where the copy would show, it is
+        copied from the time that some parameter gets its first one from a graph with a custom node.
+        """
+        empty = [p for p in self._suspects if p.grad is None]
+        torch.autograd.backward(roots, seeds, retain_graph=keep_graph)
+        if filled := [p for p in empty if p.grad is not None]:
+            self._copies = self._copies or any(custom_nodes(roots))
+            self._suspects = self.params if self._copies else [p for p in empty if p.grad is None]
+            for param in filled if self._copies else ():
+                param.grad = param.grad.clone()
+
+    def get(self) -> Grads:
+        return [p.grad for p in self.params]
+
+    def exist(self, params: Sequence[torch.Tensor]) -> bool:
+        return bool([1 for p in params if p.grad is not None])
+
+    def set(self, grads: list[torch.Tensor]) -> None:
+        for param, grad in zip(self.params, grads, strict=False):
+            param.grad = grad.to(param.dtype) if self._half and grad is not None else grad
+
+    def take(self) -> Grads:
+        grads = self.get()
+        self.clear(self.params)
+        return grads
+
+    def clear(self, params: Sequence[torch.Tensor]) -> None:
+        for param in params:
+            param.grad = None
+
+    def watch(self) -> Watch:
+        return TorchWatch(self.params)
