@@ -28,11 +28,11 @@ EFFORT = {
 # Where a model happens to lie in memory moves its time by a few percent, so each is built several times.
 BUILDS = 4
 PHASES = {
-    "backward": "backend.backward",
-    "optimizer": "backend.step",
+    "backward": "gradients.backward",
+    "optimizer": "optimizers.step",
     "collective": "link.allreduce",
-    "packing": "link.pack link.unpack backend.set_gradients",
-    "norm and clip": "backend.sum_squares backend.scale",
+    "packing": "link.pack link.unpack gradients.set",
+    "norm and clip": "arithmetic.sum_squares arithmetic.scale",
     "bookkeeping": "acc._enter acc._backward acc._exit",
 }
 # Depth, width and acc_freq.
@@ -65,7 +65,9 @@ def interleave(suite: Any, windows: dict[str, Window], rounds: int, turn: int) -
 def profile(window: Any, count: int) -> dict[str, float]:
     """The share of accum's window that each phase takes, from timers around its internal calls."""
     acc, spent = window.acc, dict.fromkeys(PHASES, 0.0)
-    owners = {"acc": acc, "backend": acc._backend, "link": acc._backend.link}
+    backend = acc._backend
+    owners = {**backend._asdict(), "acc": acc, "link": backend.model.link}
+    owners["arithmetic"] = backend.gradients.arithmetic
 
     def timed(phase: str, call: Any, *args: Any, **kwargs: Any) -> Any:
         start, nested = time.perf_counter(), sum(spent.values())

@@ -176,3 +176,25 @@ def test_a_gradient_in_a_reused_buffer_is_copied(torch_kit):
         with acc.micro_step() as step:
             step.backward(model(g))
     assert model.p.item() == -22
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_half_precision_parameter_that_is_unfrozen_later_is_summed_in_float32(kit, inside):
+    def forward(model):
+        return model.p.sum() + kit.cast(model.q, "float32").sum()
+
+    model, seen = module(kit, forward, {"p": "float32", "q": "bfloat16"}, p=[0], q=[0]), []
+    kit.freeze(model.q)
+    optimizer = kit.sgd(model.parameters())[0]
+    if kit.name == "paddle":
+        optimizer.step = lambda: None  # Paddle has no half-precision optimizer on the CPU
+
+    def note(_):
+        seen.append([kit.numpy(p.grad).item() for p in model.parameters()])
+
+    acc = accum.Accumulator(model, optimizer, 1024, on_update=note)
+    for i in range(2048):
+        kit.freeze(model.q, i < 256 * inside)
+        with acc.micro_step() as step:
+            step.backward(model())
+    assert seen == [[1, 0.75 if inside else 1], [1, 1]]

@@ -1,6 +1,5 @@
 """The package as it is installed."""
 
-import ast
 import importlib.util
 import sys
 from pathlib import Path
@@ -16,14 +15,6 @@ def test_the_public_names():
     members = "close counters discard flush from_config load_state_dict micro_step paused state_dict"
     assert [name for name in dir(accum.Accumulator) if name[0] != "_"] == members.split()
     assert accum.deepmd.__all__ == ["wrap"]
-
-
-def test_only_the_adapters_import_a_framework():
-    for path in Path(accum.__file__).parent.glob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-            names += [node.module] if isinstance(node, ast.ImportFrom) and not node.level else []
-            assert not {name.split(".")[0] for name in names} & {"torch", "paddle"}, path
 
 
 def test_with_no_framework_installed(install, tmp_path):

@@ -13,7 +13,7 @@ from problems import Line, Run, batches, chunks, large_batch, mean_loss, module,
 import accum
 from accum import buckets
 
-from .tools import assert_same_on_all_ranks, counting, sequence_number, shards, train_and_compare
+from .tools import assert_same_on_all_ranks, bytes_sent, counting, shards, train_and_compare
 
 
 def check_ragged_batches_with_a_remainder(kit):
@@ -156,12 +156,18 @@ def check_collectives_are_only_at_the_boundary_and_do_not_grow(kit):
         run = Run(kit, model, kit.wrap, acc_freq=acc_freq)
         for _ in range(2):
             with counting(kit) as calls:
-                before = sequence_number(kit)
+                before = bytes_sent()
                 run.feed(batches([2] * (acc_freq - 1)))
-                assert (calls, sequence_number(kit)) == ([], before)
+                assert (calls, bytes_sent()) == ([], before)
                 run.feed(batches([2]))
-            at_boundary.append((calls.count("all_reduce"), len(calls), sequence_number(kit) - before))
-    assert len(set(at_boundary)) == 1 and at_boundary[0][:2] == (1, 2)
+            at_boundary.append((calls.count("all_reduce"), len(calls), bytes_sent() - before))
+    assert len(set(at_boundary)) == 1 and at_boundary[0][:2] == (1, 2) and at_boundary[0][2] > 0, at_boundary
+    unowned = Line(kit, wrap=kit.wrap)
+    unowned.acc.close()
+    with counting(kit) as calls:  # the wrapper's own reducer, which Python does not see, would be noticed
+        loss, before = unowned.loss(1), bytes_sent()
+        loss.backward()
+    assert "all_reduce" not in calls and bytes_sent() > before
 
 
 def check_validation_on_one_rank_with_and_without_paused(kit):

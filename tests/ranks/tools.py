@@ -1,6 +1,9 @@
 """What the multi-rank scenarios share."""
 
 import contextlib
+import socket
+import struct
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -45,6 +48,15 @@ def counting(kit):
         yield calls
 
 
-def sequence_number(kit):
-    """How many collectives PyTorch's default group has run, DDP's own included."""
-    return kit.dist.group.WORLD._get_sequence_number_for_group() if kit.name == "torch" else 0
+def bytes_sent():
+    """What this process has sent over TCP so far. It shows every collective, also one made in C++."""
+    total = 0
+    for path in filter(Path.is_socket, Path("/proc/self/fd").iterdir()):
+        with (
+            contextlib.suppress(OSError),
+            socket.fromfd(int(path.name), socket.AF_INET, socket.SOCK_STREAM) as s,
+        ):
+            info = s.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 232)
+            sent, again = struct.unpack_from("QQ", info, 200)  # tcpi_bytes_sent and tcpi_bytes_retrans
+            total += sent - again
+    return total

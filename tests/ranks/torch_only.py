@@ -12,7 +12,7 @@ from problems import Line, Run, batches, large_batch, mean_loss, module, net, po
 import accum
 from accum import buckets
 
-from .tools import assert_same_on_all_ranks, sequence_number, shards, train_and_compare
+from .tools import assert_same_on_all_ranks, bytes_sent, shards, train_and_compare
 
 
 def hooked(kit, calls, divisor=1, **options):
@@ -45,9 +45,9 @@ def check_overlap_runs_a_hook_once_in_the_closing_backward(kit):
         line = Line(kit, wrap=hooked(kit, calls, divisor), acc_freq=2, overlap=True)
         for _ in range(3):
             calls.clear()
-            before = sequence_number(kit)
+            before = bytes_sent()
             line.push(1)
-            assert sequence_number(kit) == before
+            assert bytes_sent() == before
             with line.acc.micro_step() as step:
                 step.backward(line.loss(3))
                 assert calls == [1]

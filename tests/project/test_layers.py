@@ -1,0 +1,63 @@
+"""Imports point one way, in every file."""
+
+import ast
+import graphlib
+import importlib.util
+from pathlib import Path
+
+import pytest
+
+import accum
+
+ROOT = Path(accum.__file__).parent
+ENGINE = ["errors", "config", "buckets", "window", "lifecycle", "backends", "sums", "ranks"]
+ENGINE += ["parameters", "ownership", "accumulator"]
+TRAINERS = ["deepmd", "mace", "lightning"]
+ORDER = [*ENGINE, "", *TRAINERS, "cli", "__main__"]  # "" is the package itself: the public names
+FOREIGN = {"torch", "paddle", "deepmd", "mace", "lightning", "pytorch_lightning"}
+
+
+def name_of(path):
+    return ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__")
+
+
+MODULES = {name_of(path): path for path in ROOT.rglob("*.py")}
+
+
+def imports(module):
+    path = MODULES[module]
+    package = module if path.stem == "__init__" else module.rpartition(".")[0]
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{base}.{a.name}" if f"{base}.{a.name}" in MODULES else base for a in node.names)
+
+
+def layer(module):
+    return [*module.split("."), ""][1]
+
+
+@pytest.mark.parametrize("module", sorted(MODULES))
+def test_imports_point_to_earlier_layers(module):
+    own = layer(module)
+    for target in imports(module):
+        if target in MODULES:
+            assert ORDER.index(layer(target)) <= ORDER.index(own), target
+            if own in TRAINERS:  # the public names, and the helpers for a schema
+                assert layer(target) in (own, "", "errors", "config"), target
+        elif target.split(".")[0] in FOREIGN and own not in (*TRAINERS, "cli"):
+            assert module.startswith(f"accum.backends.{target.split('.')[0]}"), target
+
+
+def test_there_is_no_circle():
+    graph = {module: {target for target in imports(module) if target in MODULES} for module in MODULES}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
+
+
+def test_both_adapters_have_the_same_files():
+    torch, paddle = (
+        {path.stem for path in (ROOT / "backends" / name).glob("*.py")} for name in ("torch", "paddle")
+    )
+    assert torch - {"reducer", "sharded"} == paddle
