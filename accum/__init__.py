@@ -22,6 +22,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    if name == "deepmd":
-        return _import_module("accum.deepmd")
+    if name in ("deepmd", "lightning"):
+        return _import_module(f"accum.{name}")
     raise AttributeError(f"module 'accum' has no attribute {name!r}")

@@ -6,7 +6,7 @@ import inspect
 import logging
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -17,11 +17,13 @@ from .lifecycle import ONCE, Lifecycle
 from .ownership import Claim, check_steppable
 from .parameters import Parameters
 from .ranks.layout import Pooled
-from .sums import losses, norm
+from .sums import norm, pieces
+from .sums.losses import PLAIN, Weights, losses_of, weights_of
 from .sums.noise import NoiseScale
 from .sums.open import Sums
 from .sums.report import FAULTS, Fault, Tally
 from .sums.saved import Saver
+from .sums.stores import Aside
 from .window import Counters, Totals, Update, Window
 
 log = logging.getLogger("accum")
@@ -56,9 +58,23 @@ class MicroStep:
         """Add this micro-step's gradient to the window.
 
         `weight` is what `loss` averages over, such as frames or tokens: a number >= 0 or a 0-d tensor.
-        With `reduction="sum"` the loss is already summed over it.
+        With `reduction="sum"` the loss is already summed over it. Two mappings give each term of a loss
+        a weight of its own.
         """
         self._acc._backward(self, loss, weight, reduction)
+
+    def backward_pieces(
+        self,
+        forward: Callable[[Any], Any],
+        pieces: Iterable[Any],
+        loss: Callable[[Any], Any],
+        weight: Any = 1,
+    ) -> Any:
+        """Add the gradient of `loss(joined)`, where `joined` is every `forward(piece)` joined along axis 0.
+
+        One piece's graph is alive at a time. Returns the loss, detached.
+        """
+        return self._acc._backward_pieces(self, forward, pieces, loss, weight)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._acc._exit(self, failed=kind is not None)
@@ -83,6 +99,7 @@ class Accumulator:
         scaler: Any = None,
         nonfinite: str = "auto",
         on_update: Callable[[Update], object] | None = None,
+        on_gradients: Callable[[], object] | None = None,
         group: Any = None,
         allreduce: Collective | None = None,
         overlap: bool = False,
@@ -98,7 +115,11 @@ class Accumulator:
             "noise_scale": noise_scale,
         }
         settings = config.check(given, config.arguments())
-        for name, function in (("on_update", on_update), ("allreduce", allreduce)):
+        for name, function in (
+            ("on_update", on_update),
+            ("on_gradients", on_gradients),
+            ("allreduce", allreduce),
+        ):
             if function is not None and not callable(function):
                 raise ConfigError(f"{name} is {function!r}, but it must be a function.")
         self._backend = backend = backends.detect(model, _as_list(optimizer), group, allreduce is not None)
@@ -113,12 +134,13 @@ class Accumulator:
         self._max_grad_norm = settings["max_grad_norm"]
         self._drops = nonfinite == "drop"
         self._raises = nonfinite == "raise" or (nonfinite == "auto" and self._scaler is None)
-        self._on_update = on_update
+        self._on_update, self._on_gradients = on_update, on_gradients
         self._estimates_noise = settings["noise_scale"]
         self._noise = NoiseScale()
         self._totals = Totals()
         self._window = Window(acc_freq if callable(acc_freq) else settings["acc_freq"], settings["budget"])
         self._sums = Sums(backend, self._window, self._scaler, self._estimates_noise)
+        self._experience: dict[object, pieces.Experience] = {}  # by the code of a loss function
         self._lifecycle = Lifecycle()
         self._step: MicroStep | None = None  # the block that is running
 
@@ -126,7 +148,7 @@ class Accumulator:
         self._claim.check_available()
         ranks.agree(backend, settings, self._schedulers, scaler, allreduce)
         self._ranks = ranks.connect(backend, self._sums, self._parameters.everything(), overlap, allreduce)
-        self._claim.take()
+        self._claim.take(self._schedulers)
         backend.model.attach()
         splits = self._window.acc_freq != 1 or self._ranks.size > 1
         self._batch_norms = backend.model.batch_norms() if splits else []
@@ -181,6 +203,7 @@ class Accumulator:
         gradients = self._backend.gradients
         if gradients.exist(gradients.params):  # from a pass between windows, which is no part of this one
             gradients.clear(gradients.params)
+        self._parameters.drop_strays()
         if any(layer.training for layer in self._batch_norms):
             self._batch_norms = []
             warnings.warn(
@@ -193,25 +216,72 @@ class Accumulator:
         if new := self._parameters.refresh():
             self._backend.gradients.clear(new)  # this runs before each pass, so none of that is the window's
             self._sums.adapt()
-            self._ranks.adapt()
+            self._ranks.adapt(self._parameters.everything())
 
-    def _backward(self, step: MicroStep, loss: Any, weight: Any, reduction: str) -> None:
-        backend, window = self._backend, self._window
+    def _admit(self, step: MicroStep, weight: Any, reduction: str) -> Weights:
         self._lifecycle.check("backward")
         if step is not self._step:
             raise UsageError(ONCE)
-        summed = losses.is_summed(reduction)
-        given = losses.Loss(loss, losses.weight_of(backend, weight, window.budget is not None), summed)
-        if given.weight.is_zero and not self._ranks.lockstep:
-            losses.check_loss(backend, loss, needs_graph=False)
-            return self._pass_over(step)
-        losses.check_loss(backend, loss, needs_graph=True)
-        if self._drops and not math.isfinite(backend.read([backend.scalars.of(loss)])[0]):
-            log.warning("Dropped micro-step %d: its loss is not finite.", self._totals.local_micro_steps)
-            return self._pass_over(step)
+        weights = weights_of(self._backend, weight, reduction, self._window.budget is not None)
+        if self._ranks.no_terms and weights.names != [PLAIN]:
+            raise UsageError(self._ranks.no_terms)
+        self._sums.check_kind(weights)
+        return weights
+
+    def _backward(self, step: MicroStep, loss: Any, weight: Any, reduction: str) -> None:
+        backend = self._backend
+        if (
+            not backend.scalars.is_tensor(loss)
+            and isinstance(loss, Mapping)
+            and not isinstance(weight, Mapping)
+        ):
+            weight = dict.fromkeys(loss, weight)
+        weights = self._admit(step, weight, reduction)
+        losses, closing = (
+            losses_of(backend, loss, weights),
+            self._window.would_close(weights.first.known, step._last),
+        )
+        kept = not self._drops or all(
+            map(math.isfinite, backend.read([backend.scalars.of(losses[name]) for name in weights.active]))
+        )
+        if kept and weights.active:
+            self._ranks.check(losses, closing)
+            self._begin_pass()
+            self._ranks.backward(losses, weights, closing)
+        else:
+            self._lifecycle.go("backward")
+        self._count(step, weights.first.known, kept)
+
+    def _backward_pieces(self, step: MicroStep, forward: Any, parts: Any, loss: Any, weight: Any) -> Any:
+        backend, weights = self._backend, self._admit(step, weight, "mean")
+        if backend.model.sharded:
+            raise UsageError(
+                "FSDP2 needs the same passes on every rank, so it cannot run backward_pieces(). Use DDP."
+            )
+        if not (
+            callable(forward) and callable(loss) and isinstance(parts, Iterable) and (parts := list(parts))
+        ):
+            raise UsageError(
+                "backward_pieces() takes a function of a piece, at least one piece, and a function of the "
+                "joined outputs, such as (model, x.split(4), lambda out: loss_fn(out, y))."
+            )
+        batch = pieces.Batch(
+            backend, forward, parts, lambda joined: losses_of(backend, loss(joined), weights)
+        )
+        experience = self._experience.setdefault(getattr(loss, "__code__", type(loss)), pieces.Experience())
         self._begin_pass()
-        self._ranks.backward(given, window.would_close(given.weight.known, step._last))
-        self._count(step, given.weight.known)
+        try:
+            losses, kept = self._sums.backward_pieces(
+                lambda sink: batch.run(sink, experience, self._drops), weights
+            )
+        except UsageError:  # the batch's gradients never reached the window
+            self._lifecycle.go("undo")
+            if not self._window.micro_steps:
+                self._lifecycle.go("discard")
+            raise
+        self._count(step, weights.first.known, kept)
+        detached = {name: backend.replay.value(tensor) for name, tensor in losses.items()}
+        return detached.get(PLAIN, detached)
 
     def _begin_pass(self) -> None:
         """From here on, an exception breaks the window."""
@@ -221,14 +291,12 @@ class Accumulator:
         if not self._sums.intact():
             raise UsageError(FAULTS[Fault.DISTURBED] + " acc.discard() drops this window.")
 
-    def _pass_over(self, step: MicroStep) -> None:
-        self._lifecycle.go("backward")
-        self._count(step, 0.0)
-
-    def _count(self, step: MicroStep, weight: float) -> None:
+    def _count(self, step: MicroStep, weight: float, kept: bool = True) -> None:
+        if not kept:
+            log.warning("Dropped micro-step %d: its loss is not finite.", self._totals.local_micro_steps)
         self._lifecycle.go("count")
         step._counted = True
-        self._window.count(weight, step._last)
+        self._window.count(weight * kept, step._last)
         self._totals.local_micro_steps += 1
 
     def _exit(self, step: MicroStep, failed: bool) -> None:
@@ -237,7 +305,7 @@ class Accumulator:
             step._no_sync.__exit__(None, None, None)
         try:
             if not failed and lifecycle.allows("backward"):  # a block without one adds only length
-                if self._ranks.lockstep:
+                if self._backend.model.sharded:
                     raise UsageError(
                         "With FSDP2 every micro-step needs a backward(). Use weight=0 to leave one out."
                     )
@@ -269,67 +337,85 @@ class Accumulator:
         try:
             self._follow_parameters()
             pooled = self._ranks.pool(running, self._totals.updates + self._totals.skipped)
-            self._forget_window()
+            self._forget_window()  # so that on_update sees none
             return self._update(pooled) if pooled.tally.micro_steps else None, pooled.tally.running
         finally:
             self._drop_window()
             self._lifecycle.go("finish")
 
     def _update(self, pooled: Pooled) -> Update:
-        backend, totals = self._backend, self._totals
-        tally, grads, factor, squares, blocks, in_place = pooled
-        values = grads if blocks is None else blocks
+        tally, totals = pooled.tally, self._totals
         if len(set(closed := [int(report.closed) for report in tally.reports])) > 1:
             raise UsageError(
                 f"The ranks have closed different numbers of windows: {closed}. "
                 "Call load_state_dict() on every rank, with states of the same moment."
             )
+        applied = False
+        try:
+            if tally.usable and self._on_gradients is not None:
+                pooled = self._show_gradients(pooled, self._on_gradients)
+            update, factor = self._measure(pooled)
+            if update.applied:
+                self._apply(pooled, factor * norm.clip_factor(update.grad_norm, self._max_grad_norm))
+            applied = update.applied
+        finally:  # whatever raises from here on, the counters say what became of the window
+            totals.record(tally.micro_steps, tally.weight, applied)
+        if not applied:
+            self._skip(update, tally)
+            return update
+        if self._scaler is not None:
+            self._scaler.update(overflow=False)
+        for scheduler in self._schedulers:
+            scheduler.step()
+        self._lifecycle.go("report")
+        if self._on_update is not None:
+            self._on_update(update)
+        return update
 
-        # Normalise and check. The factor for weight, SUM or AVG and loss scale waits for the clip's pass.
-        grad_norm = math.nan
+    def _show_gradients(self, pooled: Pooled, on_gradients: Callable[[], object]) -> Pooled:
+        gradients = self._backend.gradients
+        norm.scale(self._backend, pooled.memory, pooled.factor)
+        if not pooled.in_place:
+            gradients.set(pooled.grads)
+        on_gradients()
+        edited = Aside(gradients)  # in float32, for the norm and the clip
+        edited.collect(1.0)
+        return Pooled(pooled.tally, edited.grads())
+
+    def _measure(self, pooled: Pooled) -> tuple[Update, float]:
+        """What the window comes to, and its factor for weight, SUM or AVG and loss scale."""
+        tally, factor, grad_norm = pooled.tally, pooled.factor, math.nan
         if tally.usable:
-            raw_norm, divisor = norm.measure(backend, values, self._ranks.shards, squares)
+            raw_norm, divisor = norm.measure(self._backend, pooled.memory, self._ranks.shards, pooled.squares)
             factor *= divisor
             grad_norm = raw_norm * factor
         applied = math.isfinite(grad_norm)
         if applied and self._estimates_noise:
             self._noise.observe(self._ranks.small_batches(tally.reports), grad_norm, tally.weight)
         update = Update(
-            index=totals.updates,
+            index=self._totals.updates,
             applied=applied,
             micro_steps=tally.micro_steps,
             weight=tally.weight,
             loss=tally.loss,
             grad_norm=grad_norm,
-            lrs=tuple([rate * self._lr_scale for rate in backend.optimizers.rates()]),
+            lrs=tuple([rate * self._lr_scale for rate in self._backend.optimizers.rates()]),
             noise_scale=self._noise.estimate() if self._estimates_noise else None,
+            terms=tally.terms,
         )
-        if not applied:
-            self._skip(update, tally)
-            return update
+        return update, factor
 
-        factor *= norm.clip_factor(grad_norm, self._max_grad_norm)
-        if not (norm.fits_float32(factor) and backend.optimizers.can_scale()):
-            norm.scale(backend, values, factor)
+    def _apply(self, pooled: Pooled, factor: float) -> None:
+        """One pass normalises and clips, or none if the optimizer can do it in its own."""
+        backend, optimizers = self._backend, self._backend.optimizers
+        if not (norm.fits_float32(factor) and optimizers.can_scale()):
+            norm.scale(backend, pooled.memory, factor)
             factor = 1.0
-        if not in_place:
-            backend.gradients.set(grads)
+        if not pooled.in_place:
+            backend.gradients.set(pooled.grads)
         self._lifecycle.go("apply")
-        self._step_optimizers(factor)
-        if self._scaler is not None:
-            self._scaler.update(overflow=False)
-        for scheduler in self._schedulers:
-            scheduler.step()
-        totals.record(update)
-        self._lifecycle.go("report")
-        if self._on_update is not None:
-            self._on_update(update)
-        return update
-
-    def _step_optimizers(self, factor: float) -> None:
-        optimizers = self._backend.optimizers
         self._parameters.drop_strays()
-        self._backend.model.updating()
+        backend.model.updating()
         if self._lr_scale == 1:
             return optimizers.step(factor)
         rates = optimizers.settings()
@@ -340,7 +426,6 @@ class Accumulator:
             optimizers.configure(rates)
 
     def _skip(self, update: Update, tally: Tally) -> None:
-        self._totals.record(update)
         if tally.fault is not None:
             where = f"On rank {tally.fault[0]}: " if self._ranks.size > 1 else ""
             raise UsageError(f"{where}{FAULTS[tally.fault[1]]} The window was dropped.")
@@ -400,7 +485,15 @@ class Accumulator:
         if self._lifecycle.state not in ("paused", "closed"):
             self._follow_parameters()
         params = self._parameters.everything()
-        return Saver(self._backend, params, self._ranks.rank, self._ranks.size, self._window, self._sums)
+        return Saver(
+            self._backend,
+            params,
+            self._ranks.rank,
+            self._ranks.size,
+            self._window,
+            self._sums,
+            self._ranks.no_terms,
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's counters and open window. Save the model, optimizer, scheduler and scaler as usual."""

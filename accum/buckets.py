@@ -76,8 +76,5 @@ def plan_calls(buckets: Sequence[Bucket], specs: Sequence[Spec]) -> list[list[Bu
 
 
 def plan_norm(specs: Sequence[Spec]) -> list[tuple[int, ...]]:
-    """Groups that concatenate along their first axis as they are, which saves a reshape for each tensor."""
-    items = (
-        (i, (s.sum_dtype, s.device, s.shape[1:]) if s.shape else i, s.numel) for i, s in enumerate(specs)
-    )
-    return _fill(items, NORM_PIECE)
+    """Groups of small tensors that are measured as one."""
+    return _fill(((i, (s.sum_dtype, s.device), s.numel) for i, s in enumerate(specs) if s.numel), NORM_PIECE)

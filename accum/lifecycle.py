@@ -15,17 +15,18 @@ State = Literal[
     "counted",  # in a block, after its backward()
     "spent",  # the same, once the window has been discarded
     "broken",  # between blocks, after a backward() failed
-    "pooling",  # at a boundary, up to the optimizer
+    "pooling",  # at a boundary, up to the optimizer: in on_gradients too
     "stepping",  # accum is stepping the optimizers and schedulers
     "reporting",  # in on_update
     "paused",
     "closed",
 ]
-# The user's calls, then the engine's own events. "step" and "clear" are calls on an optimizer.
+# The user's calls, then the engine's own events. "step", "clear" and "schedule" are calls on an optimizer
+# or a scheduler.
 Call = Literal[
     "micro_step", "backward", "flush", "paused", "discard", "state_dict", "load_state_dict", "close",
-    "step", "clear", "take_over",
-    "leave", "count", "restore", "pool", "apply", "report", "finish",
+    "step", "clear", "schedule", "take_over",
+    "leave", "count", "undo", "restore", "pool", "apply", "report", "finish",
 ]  # fmt: skip
 
 # The state that each legal call leads to.
@@ -39,30 +40,30 @@ TABLE: dict[State, dict[Call, State]] = {
               "clear": "first", "take_over": "closed", "leave": "idle"},
     "later": {"backward": "passing", "paused": "paused", "discard": "first", "state_dict": "later",
               "leave": "open"},
-    "passing": {"discard": "spent", "count": "counted", "leave": "broken"},
+    "passing": {"discard": "spent", "count": "counted", "undo": "later", "leave": "broken"},
     "counted": {"paused": "paused", "discard": "spent", "state_dict": "counted", "leave": "open"},
     "spent": {"paused": "paused", "discard": "spent", "state_dict": "spent", "clear": "spent",
               "take_over": "closed", "leave": "idle"},
     "broken": {"discard": "idle", "load_state_dict": "idle"},
     "pooling": {"paused": "paused", "apply": "stepping", "finish": "idle"},
     "stepping": {"paused": "paused", "state_dict": "stepping", "step": "stepping", "clear": "stepping",
-                 "report": "reporting", "finish": "idle"},
+                 "schedule": "stepping", "report": "reporting", "finish": "idle"},
     "reporting": {"paused": "paused", "state_dict": "reporting", "clear": "reporting",
                   "take_over": "closed", "finish": "idle"},
     "paused": {"paused": "paused", "state_dict": "paused", "clear": "paused"},
     "closed": {"state_dict": "closed", "close": "closed", "step": "closed", "clear": "closed",
-               "take_over": "closed", "leave": "closed", "finish": "closed"},
+               "schedule": "closed", "take_over": "closed", "leave": "closed", "finish": "closed"},
 }  # fmt: skip
 
 _IN_BLOCK = "{} cannot run inside a micro_step() block. Leave that block first."
-_IN_UPDATE = "{} cannot run during an update, as from on_update. Call it from the loop."
+_IN_UPDATE = "{} cannot run during an update, as from on_update or on_gradients. Call it from the loop."
 _BROKEN = (
     "{} cannot go on: a backward pass failed or was disturbed, so the window's gradient is incomplete. "
     "Call acc.discard() first."
 )
 ONCE = (
     "backward() runs at most once, inside its own `with acc.micro_step()` block and outside paused(). "
-    "Add the losses up, or give each a micro-step."
+    "Add the losses up, or pass them as terms: step.backward(terms, weight=weights), with two mappings."
 )
 # Why a call is refused: the first of these that has an entry.
 _UNUSABLE: dict[State, str] = {
@@ -74,6 +75,8 @@ _BY_CALL: dict[Call, str] = {
     "backward": ONCE,
     "step": "{} was called while an Accumulator owns the update, which would apply it twice. Remove that "
     "call (a wrapper or scaler.step() may be making it), or call acc.close().",
+    "schedule": "{} was called, but the Accumulator advances this scheduler once an update, so the schedule "
+    "would run twice as fast. Remove that call, or leave `scheduler` out of the Accumulator.",
     "clear": "{} would wipe the open window. accum clears after each update, so remove the call; for "
     "validation use `with acc.paused():`, and to drop the window acc.discard().",
 }

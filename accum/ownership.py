@@ -29,7 +29,7 @@ def _required_arguments(method: Callable[..., Any]) -> list[str]:
 def check_steppable(optimizers: Sequence[Any], schedulers: Sequence[Any]) -> None:
     """Refuse what cannot be advanced by a plain `step()`."""
     for optimizer in optimizers:
-        needs = _required_arguments(type(optimizer).step)
+        needs = _required_arguments(getattr(type(optimizer), "step", optimizer.step))
         if needs or getattr(optimizer, "hessian_approx", False):
             raise ConfigError(
                 f"{type(optimizer).__name__}.step() needs a {(needs or ['closure'])[0]}, and a window cannot "
@@ -45,8 +45,20 @@ def check_steppable(optimizers: Sequence[Any], schedulers: Sequence[Any]) -> Non
             )
 
 
+def _unguarded_state(scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch's schedulers save all their attributes, and the guards are among them."""
+    state = type(scheduler).state_dict(scheduler, *args, **kwargs)
+    for name in ("step", "state_dict"):
+        if isinstance(state, dict) and isinstance(state.get(name), MethodType):
+            state = {key: value for key, value in state.items() if key != name}
+    return state
+
+
+_unguarded_state.__name__ = "state_dict"  # a bound method is pickled by this name
+
+
 class Claim:
-    """An accumulator's hold on its optimizers. Its lifecycle says when they may be called."""
+    """An accumulator's hold on its optimizers and schedulers. Its lifecycle says when they may be called."""
 
     def __init__(self, optimizers: Optimizers, lifecycle: Lifecycle, on_lost: Callable[[], None]) -> None:
         self._optimizers = optimizers
@@ -67,7 +79,7 @@ class Claim:
                 "Call its flush() or discard() first."
             )
 
-    def take(self) -> None:
+    def take(self, schedulers: Sequence[Any]) -> None:
         for rival in self._rivals():
             rival._on_lost()
         optimizers = self._optimizers
@@ -79,6 +91,10 @@ class Claim:
                 self._guard(optimizer, name, self._check("step", f"optimizer.{name}()"))
             for name in optimizers.clear_methods:  # neither framework has a hook for these
                 self._guard(optimizer, name, self._check("clear", f"optimizer.{name}()"))
+        for scheduler in filter(lambda s: hasattr(s, "__dict__"), schedulers):
+            self._guard(scheduler, "step", self._check("schedule", "scheduler.step()"))
+            if hasattr(type(scheduler), "state_dict"):
+                self._put(scheduler, "state_dict", MethodType(_unguarded_state, scheduler))
 
     def release(self) -> None:
         while self._undo:
@@ -100,9 +116,9 @@ class Claim:
         self._undo.append(undo)
 
     def _guard(self, owner: Any, name: str, check: Callable[[], object]) -> None:
-        if not hasattr(type(owner), name):
-            return
         own = vars(owner).get(name)
+        if own is None and not hasattr(type(owner), name):
+            return
 
         @functools.wraps(own or getattr(type(owner), name))
         def guarded(this: Any, *args: Any, **kwargs: Any) -> Any:

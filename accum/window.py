@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from numbers import Integral
 
 from .errors import ConfigError
@@ -48,6 +48,8 @@ class Update:
     """The rate of each parameter group, `lr_scale` included."""
     noise_scale: float | None
     """Smoothed gradient noise scale in units of weight, or None if there is no estimate."""
+    terms: Mapping[str, float] = field(default_factory=dict, hash=False)
+    """Each term's weighted mean, if the loss has terms. `loss` is then their sum."""
 
 
 @dataclass
@@ -61,10 +63,10 @@ class Totals:
     local_micro_steps: int = 0
     skips_in_a_row: int = 0
 
-    def record(self, update: Update) -> None:
-        self.micro_steps += update.micro_steps
-        self.weight += update.weight
-        if update.applied:
+    def record(self, micro_steps: int, weight: float, applied: bool) -> None:
+        self.micro_steps += micro_steps
+        self.weight += weight
+        if applied:
             self.updates += 1
             self.skips_in_a_row = 0
         else:

@@ -20,6 +20,7 @@ class TorchKit:
         self.base = torch.nn.Module
         self.no_grad = torch.no_grad
         self.save = torch.save
+        self.seed = torch.manual_seed
 
     def tensor(self, value, dtype="float64"):
         return self.lib.tensor(np.asarray(value, np.float64)).to(getattr(self.lib, dtype))
@@ -36,6 +37,9 @@ class TorchKit:
 
     def freeze(self, tensor, frozen=True):
         tensor.requires_grad_(not frozen)
+
+    def has_graph(self, tensor):
+        return tensor.requires_grad
 
     def derivative(self, output, x):
         return self.lib.autograd.grad(output, x, create_graph=True)[0]
@@ -101,6 +105,7 @@ class PaddleKit:
         self.nn = paddle.nn
         self.base = paddle.nn.Layer
         self.no_grad = paddle.no_grad
+        self.seed = paddle.seed
 
     def tensor(self, value, dtype="float64"):
         return self.cast(self.lib.to_tensor(np.asarray(value, np.float64)), dtype)
@@ -116,6 +121,9 @@ class PaddleKit:
 
     def freeze(self, tensor, frozen=True):
         tensor.stop_gradient = frozen
+
+    def has_graph(self, tensor):
+        return not tensor.stop_gradient
 
     def derivative(self, output, x):
         return self.lib.grad(output, x, create_graph=True)[0]

@@ -29,6 +29,7 @@ class Unread(Protocol):
 
 
 Scalar = float | Unread
+NUMBERS = frozenset((float, int, bool))
 Grads = list[Tensor | None]
 """One entry for each of `Gradients.params`: None for a parameter that was not used."""
 Collective = Callable[[list[Any]], object]
@@ -76,6 +77,9 @@ class Arithmetic(Protocol):
     def keep_if(self, tensor: Tensor, weight: Unread, stop: int | None = None) -> None:
         """Set `tensor`, or `tensor[:stop]`, to 0 unless `weight` is positive."""
 
+    def compact(self, grads: Grads) -> Blocks | None:
+        """Move small gradients into shared memory, if that saves more than it costs."""
+
     def sum_squares(self, grads: Grads | Blocks) -> Scalar: ...
     def peak(self, grad: Tensor) -> Unread:
         """The largest magnitude, which is not finite if any value is not."""
@@ -120,6 +124,34 @@ class Gradients(Protocol):
     def watch(self) -> Watch: ...
 
 
+class Replay(Protocol):
+    """What it takes to run a forward pass in pieces, and again."""
+
+    def random_state(self) -> Callable[[], None]:
+        """What takes the random generators back to now."""
+
+    def buffer_state(self) -> Callable[[], None]:
+        """What takes the model's buffers back to now, once."""
+
+    def detach(self, tensor: Tensor) -> Tensor:
+        """A copy that starts a graph of its own, if `tensor` has one."""
+
+    def value(self, tensor: Tensor) -> Tensor:
+        """A copy without a graph."""
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        """Likewise, of `parts` joined along axis 0."""
+
+    def pad(self, tensor: Tensor, before: int, after: int) -> Tensor:
+        """With rows of zeros, and within the graph."""
+
+    def rows(self, tensor: Tensor, start: int, stop: int) -> Tensor: ...
+    def derivatives(self, loss: Tensor, seed: Tensor, leaves: list[Tensor]) -> list[Tensor | None]:
+        """It keeps the graph, and changes no `grad`."""
+
+    def differs(self, a: Tensor, b: Tensor) -> Unread: ...
+
+
 class Link(Protocol):
     """The collectives of one process group."""
 
@@ -160,6 +192,9 @@ class Reducer(Protocol):
     def backward(self, roots: list[Tensor], seeds: list[Tensor]) -> list[int]:
         """Back-propagate and reduce every gradient. Returns the parameters that this rank never used."""
 
+    def check(self, loss: Tensor) -> None:
+        """Refuse a graph that it cannot reduce."""
+
     def covers(self, params: Sequence[Tensor]) -> bool: ...
     def probe(self, value: float) -> float:
         """What comes out when each rank sends `value` through."""
@@ -190,7 +225,7 @@ class Model(Protocol):
         """Undo what a backward pass that failed has left in the wrapper."""
 
     def updating(self) -> None:
-        """Drop copies of the weights, which are about to change."""
+        """Drop copies and casts of the weights, which are about to change."""
 
     def buffers(self) -> list[Tensor]:
         """The state besides parameters that replicas share."""
@@ -242,14 +277,17 @@ class Backend(NamedTuple):
     optimizers: Optimizers
     gradients: Gradients
     scalars: Scalars
+    replay: Replay
     scaler: Callable[[Any], Scaler | None]
     """The adapter for the framework's GradScaler, or None for any other object."""
 
     def read(self, values: Sequence[Scalar]) -> list[float]:
         """Any mix of numbers and unread values, in at most one transfer."""
-        unread = [value for value in values if not isinstance(value, (float, int))]
-        found = iter(self.scalars.read(unread) if unread else ())
-        return [value if isinstance(value, (float, int)) else next(found) for value in values]
+        found: list[Any] = list(values)
+        if places := [i for i, value in enumerate(found) if type(value) not in NUMBERS]:
+            for i, number in zip(places, self.scalars.read([found[i] for i in places]), strict=True):
+                found[i] = number
+        return found
 
     def add(self, a: Scalar, b: Scalar) -> Scalar:
         if isinstance(a, float) and isinstance(b, float):

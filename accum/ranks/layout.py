@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..backends.base import Backend, Blocks, Grads, Link, Scalar, Tensor
-from ..sums.losses import Loss
-from ..sums.open import Share, Sums
+from ..sums.losses import Weights
+from ..sums.open import Sums
 from ..sums.report import Report, Tally
+from ..sums.share import Share, combine
 from .wire import Message
 
 
@@ -24,9 +25,13 @@ class Pooled(NamedTuple):
     in_place: bool = False
     """Whether the parameters hold `grads`."""
 
+    @property
+    def memory(self) -> Grads | Blocks:
+        return self.grads if self.blocks is None else self.blocks
+
 
 def in_order(figures: dict[str, Scalar]) -> list[Scalar]:
-    return [figures.get(name, 0.0) for name in Report._fields]
+    return list({**Report._field_defaults, **figures}.values())
 
 
 def only(grads: Grads, used: Sequence[bool]) -> Grads:
@@ -38,34 +43,59 @@ class Alone:
 
     rank = 0
     size = 1
-    lockstep = False
-    """Whether every micro-step needs a backward pass on every rank."""
+    no_terms: str | None = None
+    """Why a loss cannot have terms here."""
 
     def __init__(self, backend: Backend, sums: Sums) -> None:
         self._backend = backend
         self._sums = sums
 
-    def adapt(self) -> None:
-        """Follow the parameters, which have grown."""
+    def adapt(self, params: list[Tensor]) -> None:
+        """Follow the trained parameters, which have grown. `params` are all the optimizers'."""
 
     def forget(self) -> None:
         """The window is over."""
 
-    def backward(self, loss: Loss, closing: bool) -> None:
-        self._sums.backward(loss)
+    def check(self, losses: dict[str, Tensor], closing: bool) -> None:
+        """Refuse a graph that this layout cannot pool."""
 
-    def _share(self, running: bool, closed: int, measured: bool = False) -> Share:
+    def backward(self, losses: dict[str, Tensor], weights: Weights, closing: bool) -> None:
+        self._sums.backward(losses, weights)
+
+    def _share(self, running: bool, closed: int) -> Share:
         share = self._sums.share()
-        share.figures.update(running=running, closed=closed)
-        if measured:
-            share.figures["squares"] = self._backend.gradients.arithmetic.sum_squares(share.grads)
+        share.figures["running"], share.figures["closed"] = running, closed
         return share
 
     def pool(self, running: bool, closed: int) -> Pooled:
-        share = self._share(running, closed, measured=True)
-        report = Report(*self._backend.read(in_order(share.figures)))
-        factor = report.unit / (report.weight or 1.0)
-        return Pooled(Tally([report]), share.grads, factor, report.squares, in_place=share.in_place)
+        share = self._share(running, closed)
+        if share.terms:
+            return self._pool_terms(share)
+        arithmetic = self._backend.gradients.arithmetic
+        blocks = arithmetic.compact(share.grads)
+        share.figures["squares"] = arithmetic.sum_squares(blocks or share.grads)
+        tally = Tally([self._backend.read(in_order(share.figures))])
+        (report,) = tally.reports
+        return Pooled(
+            tally, share.grads, report.unit / tally.denominator, report.squares, blocks, share.in_place
+        )
+
+    def _pool_terms(self, share: Share) -> Pooled:
+        """They are combined before their weights are read, so that one read brings the norm too."""
+        backend, names = self._backend, sorted(share.terms)
+        weights = {name: term.weight for name, term in share.terms.items()}
+        for name, term in share.terms.items():
+            if term.doubt is not None:
+                weights[name] = backend.scalars.or_one(term.doubt)
+                for grad in (g for g in term.grads if g is not None):
+                    backend.gradients.arithmetic.keep_if(grad, term.doubt)
+        grads = combine(backend.gradients, share.terms, weights)
+        share.figures["squares"] = backend.gradients.arithmetic.sum_squares(grads)
+        tally = Tally([backend.read(in_order(share.figures) + share.term_figures(names))], names)
+        used = [
+            any(share.terms[name].grads[i] is not None for name in tally.terms) for i in range(len(grads))
+        ]
+        return Pooled(tally, only(grads, used), 1.0, tally.reports[0].squares)
 
     def shards(self, value: Scalar) -> list[float]:
         """`value`, as computed on each distinct part of the pooled gradient."""
@@ -81,9 +111,10 @@ class Group(Alone):
         super().__init__(backend, sums)
         self._link = link
         self.rank, self.size = link.rank, link.size
+        self._names: list[str] = []  # of all terms so far, the same on every rank
 
     def _message(self, share: Share, used: Sequence[bool]) -> Message:
-        return Message(self._link, in_order(share.figures), used)
+        return Message(self._link, in_order(share.figures) + share.term_figures(self._names), used)
 
     def _withhold(self, share: Share, message: Message, tensor: Tensor) -> None:
         """A rank whose weight turns out to be 0 sends its report, but no flags and no gradients."""
@@ -92,7 +123,7 @@ class Group(Alone):
 
     def _hear(self, message: Message, reduced: Tensor, divisor: int = 1) -> tuple[Tally, list[bool]]:
         rows, used = message.decode(reduced, divisor)
-        return Tally([Report(*row) for row in rows]), used
+        return Tally(rows, self._names), used
 
     def _exchange(self, share: Share, used: Sequence[bool]) -> tuple[Tally, list[bool]]:
         """All ranks' reports, and which flags any set, by a collective of their own."""

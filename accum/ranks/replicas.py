@@ -6,16 +6,20 @@ from functools import partial
 
 from ..backends.base import Backend, Blocks, Collective, Grads, Link, Scalar, Tensor
 from ..buckets import Bucket, plan_buckets, plan_calls
-from ..sums.open import Share, Sums
+from ..sums.open import Sums
 from ..sums.report import Tally
+from ..sums.share import Share, combine
 from .agreement import probe_collective
 from .layout import Group, Pooled, only
+
+_NEW_NAMES = 2.0
 
 
 class Replicas(Group):
     """The reports ride at the end of the first bucket, so a small model needs a single collective.
 
-    They say which of the other buckets any rank used.
+    They say which of the other buckets any rank used. Once any loss has had terms, the reports go first and
+    alone, since each rank needs all the terms' weights to combine its gradients.
     """
 
     def __init__(self, backend: Backend, sums: Sums, link: Link, allreduce: Collective | None) -> None:
@@ -23,31 +27,56 @@ class Replicas(Group):
         self._custom = allreduce
         what = "allreduce" if allreduce else "The framework's collective"
         self._divisor = probe_collective(link, allreduce or link.allreduce, what)
-        self.adapt()
+        self.adapt(backend.gradients.params)
 
-    def adapt(self) -> None:
-        self._buckets = plan_buckets(self._backend.gradients.specs, self._link.copies)
+    def adapt(self, params: list[Tensor]) -> None:
+        # Each rank lists its parameters as it noticed them become trainable, so only this order is shared.
+        gradients = self._backend.gradients
+        index = {id(param): i for i, param in enumerate(gradients.params)}
+        self._order = order = [index[id(param)] for param in params if id(param) in index]
+        buckets = plan_buckets([gradients.specs[i] for i in order], self._link.copies)
+        self._buckets = [b._replace(indices=tuple(order[i] for i in b.indices)) for b in buckets]
+        self._places = sorted(range(len(order)), key=order.__getitem__)
         self._link.reset()
 
     def pool(self, running: bool, closed: int) -> Pooled:
         share, blocks = self._share(running, closed), Blocks()
-        grads, mine = share.grads, [g is not None for g in share.grads]
-        if self._custom is None:
+        if share.terms.keys() - self._names:
+            share.figures["named"] = _NEW_NAMES
+        if self._custom is None and not self._names:
             head, *rest = self._buckets
-            tally, used = self._ride(head, share, mine, blocks)
+            tally, used = self._ride(head, share, self._flags(share), blocks)
         else:  # a user's collective may compress, so it carries gradients only
             rest = self._buckets
-            tally, used = self._exchange(share, mine)
-        unit, squares = 1.0, None
-        if tally.usable and (rest := [b for b in rest if any(used[i] for i in b.indices)]):
-            # The ranks now know each other's units. Where those agree, the large tensors need no pass.
-            unit, own = max(report.unit for report in tally.reports), tally.reports[self.rank]
-            self._backend.gradients.arithmetic.scale(blocks, 1 / unit)
-            for index in (i for bucket in rest for i in bucket.indices) if not own.weight else ():
+            tally, used = self._exchange(share, self._flags(share))
+        if tally.named and not tally.fault and any(r.named == _NEW_NAMES for r in tally.reports):
+            self._names = sorted(set(self._names).union(*self._link.gather_objects(list(share.terms))))
+            return self.pool(running, closed)
+        grads, own, count = share.grads, tally.reports[self.rank], len(share.grads)
+        # The ranks now know each other's units. Where those agree, the large tensors need no pass.
+        unit, factor, squares = max(report.unit for report in tally.reports), 1.0, None
+        if tally.named:
+            grads, unit = combine(self._backend.gradients, share.terms, tally.terms_of(self.rank)), 1.0
+            rows = [used[i * count :][:count] for i, name in enumerate(self._names) if name in tally.terms]
+            used = [any(flags) for flags in zip(*rows, strict=True)]
+        elif own.weight:
+            factor = own.unit / unit
+        else:
+            for index in (i for bucket in rest for i in bucket.indices):
                 grads[index] = None
-            squares = self._reduce(rest, own.unit / unit, grads, blocks)
+        used = [used[place] for place in self._places] if tally.usable else [False] * count
+        if rest := [bucket for bucket in rest if any(used[i] for i in bucket.indices)]:
+            self._backend.gradients.arithmetic.scale(blocks, 1 / unit)
+            squares = self._reduce(rest, factor, grads, blocks)
+        else:
+            unit = 1.0
         self._share_buffers(tally)
-        return Pooled(tally, only(grads, used), self._divisor * unit / (tally.weight or 1.0), squares, blocks)
+        return Pooled(tally, only(grads, used), self._divisor * unit / tally.denominator, squares, blocks)
+
+    def _flags(self, share: Share) -> list[bool]:
+        """Which parameters this rank used: a row for each term, or in the first for a plain loss."""
+        rows = [share.terms[name].grads if name in share.terms else share.grads for name in self._names]
+        return [row[i] is not None for row in rows or [share.grads] for i in self._order]
 
     def _ride(self, head: Bucket, share: Share, mine: list[bool], blocks: Blocks) -> tuple[Tally, list[bool]]:
         message = self._message(share, mine)

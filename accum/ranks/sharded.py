@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-from ..backends.base import Scalar
-from ..sums.losses import Loss
+from ..backends.base import Scalar, Tensor
+from ..sums.losses import PLAIN, Weights
 from ..sums.report import Fault, Report, Tally
 from .layout import Group, Pooled
 from .wire import gather
 
 
 class Sharded(Group):
-    lockstep = True
+    no_terms = "FSDP2 takes one backward pass for each forward pass, so a loss cannot have terms. Use DDP."
 
-    def backward(self, loss: Loss, closing: bool) -> None:
-        weight = loss.weight._replace(size=self._link.largest(loss.weight.size))
-        self._sums.backward(loss._replace(weight=weight, summed=loss.summed and not weight.is_zero))
+    def backward(self, losses: dict[str, Tensor], weights: Weights, closing: bool) -> None:
+        weight = weights.first._replace(size=self._link.largest(weights.first.size))
+        self._sums.backward(losses, weights._replace(active={PLAIN: weight}))
 
     def pool(self, running: bool, closed: int) -> Pooled:
-        share = self._share(running, closed, measured=True)
+        share = self._share(running, closed)
+        share.figures["squares"] = self._backend.gradients.arithmetic.sum_squares(share.grads)
         tally, _ = self._exchange(share, [])
         first, *others = tally.reports
         if len({(r.micro_steps, r.usage, r.unit) for r in tally.reports}) > 1:
             tally = Tally([first._replace(fault=Fault.UNEVEN), *others])
-        factor = self.size * first.unit / (tally.weight or 1.0)
+        factor = self.size * first.unit / tally.denominator
         return Pooled(tally, share.grads, factor, sum(report.squares for report in tally.reports))
 
     def shards(self, value: Scalar) -> list[float]:

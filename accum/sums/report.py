@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -15,15 +16,21 @@ class Fault(IntEnum):
     DISTURBED = 2
     SPARSE = 3
     UNEVEN = 4
+    MIXED = 5
 
 
 FAULTS = {
     Fault.WEIGHT: "A tensor weight was negative or not finite. Pass a count, such as mask.sum().",
     Fault.DISTURBED: (
         "The open window's gradients were cleared or changed outside accum, as by model.zero_grad() or "
-        "another backward(). Remove that call, or put it under `with acc.paused():`."
+        "another backward(). Remove that call, or put it under `with acc.paused():`; a second loss "
+        "belongs among the terms of step.backward()."
     ),
     Fault.SPARSE: "Sparse gradients are not supported; compute the embedding with sparse=False.",
+    Fault.MIXED: (
+        "A window cannot hold both plain losses and terms. Pass mappings in every micro-step and on every "
+        "rank, even where there is one term."
+    ),
     Fault.UNEVEN: (
         "FSDP2 needs every rank to run the same micro-steps through the same parameters, with one loss "
         "scale. Even the ranks out, or use DDP."
@@ -44,31 +51,54 @@ class Report(NamedTuple):
     first_weight: float = 0.0  # of the first micro-step that contributed
     first_squares: float = 0.0  # squared norm of sum(weight * gradient) after it
     squares: float = 0.0  # squared norm of the gradients, where no reduction is to follow
+    named: float = 0.0  # 1 if the window has terms, and 2 if one of them is new to the other ranks
     usage: float = 0.0  # checksum of which parameters each micro-step used; sharded models only
 
-    def settled(self) -> Report:
+    def settled(self, term_weights: float = 0.0) -> Report:
         """With the faults that the device's values show."""
-        if self.deficit > 0 or not math.isfinite(self.weight):
+        if self.deficit > 0 or not math.isfinite(self.weight + term_weights):
             return self._replace(weight=0.0, fault=self.fault or Fault.WEIGHT)
         return self._replace(fault=self.fault or Fault.DISTURBED) if self.drift > 0 else self
 
 
-class Tally:
-    """A window over all ranks."""
+_WIDTH = len(Report._fields)
 
-    def __init__(self, reports: list[Report]) -> None:
-        self.reports = reports = [report.settled() for report in reports]
+
+class Tally:
+    """A window over all ranks. Each row is a `Report`, then the weight and the loss of each of `names`."""
+
+    def __init__(self, rows: Sequence[Sequence[float]], names: Sequence[str] = ()) -> None:
+        self.reports: list[Report] = []
         self.micro_steps = 0
-        self.weight = self.loss = 0.0
-        self.running = False
+        self.weight = loss = 0.0
+        self.running = plain = self.named = False
         self.fault: tuple[int, Fault] | None = None
         """The first rank that has one, and which."""
-        for rank, report in enumerate(reports):
+        self._rows, self._names = rows, names
+        for rank, row in enumerate(rows):
+            report = Report._make(row[:_WIDTH]).settled(sum(row[_WIDTH::2]))
+            self.reports.append(report)
             self.micro_steps += int(report.micro_steps)
             self.weight += report.weight
-            self.loss += report.loss
+            loss += report.loss if report.weight else 0.0
             self.running |= bool(report.running)
-            if report.fault and self.fault is None:
-                self.fault = rank, Fault(int(report.fault))
-        self.usable = bool(self.weight) and self.fault is None
-        self.loss = self.loss / self.weight if self.usable else math.nan
+            plain |= bool(report.unit)
+            self.named |= bool(report.named)
+            if self.fault is None and (report.fault or (plain and self.named)):
+                self.fault = rank, Fault(int(report.fault) or Fault.MIXED)
+        self.term_weights: dict[str, float] = {}
+        """Of the terms that have any."""
+        self.terms: dict[str, float] = {}
+        for at, name in enumerate(() if self.fault else names):
+            if parts := [row[_WIDTH + 2 * at :][:2] for row in rows if row[_WIDTH + 2 * at]]:
+                self.term_weights[name] = sum(weight for weight, _ in parts)
+                self.terms[name] = sum(summed for _, summed in parts) / self.term_weights[name]
+        self.usable = self.fault is None and bool(self.terms if self.named else self.weight)
+        self.denominator = 1.0 if self.named else self.weight or 1.0
+        """What the gradient has still to be divided by: terms are normalised as they are combined."""
+        self.loss = (sum(self.terms.values()) + loss) / self.denominator if self.usable else math.nan
+
+    def terms_of(self, rank: int) -> dict[str, float]:
+        """The total weight of each term to which `rank` contributes."""
+        own = dict(zip(self._names, self._rows[rank][_WIDTH::2], strict=True))
+        return {name: weight for name, weight in self.term_weights.items() if own[name]}

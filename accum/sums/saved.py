@@ -6,15 +6,33 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from ..backends.base import Backend, Grads, Tensor
+from ..backends.base import Backend, Grads, Scalar, Tensor
 from ..errors import ConfigError, UsageError
 from ..window import Counters, Totals, Window
 from .gain import Gain
+from .losses import PLAIN
 from .noise import NoiseScale
-from .open import Notes, Sums
+from .open import Notes, Sum, Sums
 from .report import FAULTS, Fault, Report
 
-FORMAT = 1
+FORMAT = 2
+
+
+def _migrated(window: Mapping[str, Any]) -> dict[str, Any]:
+    """An open window of format 1, which has one sum, and no span where that is in half precision."""
+    scalars = {"loss": 0.0, "tensor_weight": 0.0, "span": 1.0, **window["scalars"]}
+    notes = {name: scalars.get(name, 0.0) for name in vars(Notes())} | {"weight": scalars["tensor_weight"]}
+    if "gain" not in scalars:
+        return {**window, "half": False, "notes": notes, "sums": {}}
+    total = {
+        "scale": scalars["gain"] * scalars["span"],
+        "span": scalars["span"],
+        "loss": scalars["loss"],
+        "known": window["weight"],
+        "unread": scalars["tensor_weight"],
+        "gradients": window["gradients"],
+    }
+    return {**window, "half": "span" not in window["scalars"], "notes": notes, "sums": {PLAIN: total}}
 
 
 class Loaded(NamedTuple):
@@ -34,6 +52,8 @@ class Saver(NamedTuple):
     size: int
     window: Window
     sums: Sums
+    no_terms: str | None
+    """Why the layout cannot take terms."""
 
     def _describe(self) -> list[str]:
         return [f"{list(spec.shape)} {spec.dtype}" for spec in map(self.backend.gradients.spec, self.params)]
@@ -50,28 +70,32 @@ class Saver(NamedTuple):
         }
         return {**state, "window": self._dump_window(paused)} if self.window.micro_steps else state
 
+    def _read(self, figures: Mapping[str, Scalar]) -> dict[str, float]:
+        return dict(zip(figures, map(float, self.backend.read(list(figures.values()))), strict=True))
+
+    def _dump_sum(self, total: Sum) -> dict[str, Any]:
+        gradients, position = self.backend.gradients, {id(p): str(i) for i, p in enumerate(self.params)}
+        figures = {**vars(total.gain), "loss": total.loss, "known": total.known, "unread": total.unread}
+        grads = {
+            position[id(gradients.params[i])]: gradients.arithmetic.copy(grad, i)
+            for i, grad in enumerate(total.store.grads())
+            if grad is not None
+        }
+        return {**self._read(figures), "gradients": grads}
+
     def _dump_window(self, paused: bool) -> dict[str, Any]:
-        backend, window, total = self.backend, self.window, self.sums.sum
-        figures, grads, *_ = self.sums.share(watched=not paused)
-        report = Report(**dict(zip(figures, backend.read(list(figures.values())), strict=True)))
+        window, sums = self.window, self.sums
+        report = Report(**self._read(sums.share(watched=not paused).figures))
         if (fault := Fault(int(report.settled().fault))) not in (Fault.NONE, Fault.WEIGHT):
             raise UsageError(FAULTS[fault] + " acc.discard() drops this window.")
-        scalars = {name: getattr(report, name) for name in ("loss", *vars(self.sums.notes))}
-        if total is not None:
-            scale, span, unread = backend.read([total.gain.scale, total.gain.span, total.unread_weight])
-            scalars.update(gain=scale / span, scale=scale, span=span, tensor_weight=unread)
-        position = {id(param): str(i) for i, param in enumerate(self.params)}
         return {
             "micro_steps": window.micro_steps,
             "weight": window.weight,
             "due": window.due,
-            "sharded": backend.model.sharded,
-            "scalars": scalars,
-            "gradients": {
-                position[id(backend.gradients.params[i])]: backend.gradients.arithmetic.copy(grad, i)
-                for i, grad in enumerate(grads)
-                if grad is not None
-            },
+            "sharded": self.backend.model.sharded,
+            "half": sums.half and bool(sums.by_name),
+            "notes": self._read(vars(sums.notes)),
+            "sums": {name: self._dump_sum(total) for name, total in sums.by_name.items()},
         }
 
     def parse(self, state: Any) -> Loaded:
@@ -113,7 +137,9 @@ class Saver(NamedTuple):
                     f"The state holds an open window of {what} {then}, but this is {what} {now}. "
                     "Give each rank its own state on the same layout, or use a state saved at a boundary."
                 )
-        return Loaded(totals, noise, self._parse_window(window))
+        return Loaded(
+            totals, noise, self._parse_window(_migrated(window) if state["format"] == 1 else window)
+        )
 
     def _parse_gradients(self, saved: Mapping[str, Any]) -> Grads:
         gradients = self.backend.gradients
@@ -132,16 +158,27 @@ class Saver(NamedTuple):
 
     def _parse_window(self, saved: Mapping[str, Any]) -> Callable[[], None]:
         progress = int(saved["micro_steps"]), float(saved["weight"]), bool(saved["due"])
-        grads = self._parse_gradients(saved["gradients"])
-        scalars = {name: float(value) for name, value in saved["scalars"].items()}
-        notes = Notes(**{name: scalars[name] for name in vars(Notes()) if name in scalars})
+        notes = Notes(**{name: float(saved["notes"][name]) for name in vars(Notes())})
+        sums = {
+            name: (
+                Gain(float(total["scale"]), float(total["span"])),
+                self._parse_gradients(total["gradients"]),
+                [float(total[key]) for key in ("loss", "known", "unread")],
+            )
+            for name, total in saved["sums"].items()
+        }
+        if saved["half"] and not self.sums.half:
+            raise ConfigError(
+                "The state's open window trains a float16 or bfloat16 parameter, which is frozen here. "
+                "Unfreeze it, or use a state saved at a boundary."
+            )
+        if sums.keys() - {PLAIN} and self.no_terms:
+            raise ConfigError(f"The state's open window has terms. {self.no_terms}")
 
         def reopen() -> None:
             self.window.micro_steps, self.window.weight, self.window.due = progress
             self.sums.notes = notes
-            if "gain" in scalars:
-                span = scalars.get("span", 1.0)
-                gain = Gain(scalars.get("scale", scalars["gain"] * span), span)
-                self.sums.restore(gain, grads, scalars.get("loss", 0.0), scalars.get("tensor_weight", 0.0))
+            for name, (gain, grads, figures) in sums.items():
+                self.sums.by_name[name] = Sum(gain, self.sums.store(name, grads), *figures)
 
         return reopen

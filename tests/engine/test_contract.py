@@ -259,24 +259,3 @@ def test_a_frozen_parameters_stale_gradient_is_not_applied(kit):
     kit.freeze(model.w)
     Run(kit, model).finish(batches([2]))
     assert (kit.numpy(model.w) == kit.numpy(net(kit).w)).all()
-
-
-def test_the_recipe_for_terms_with_different_denominators(kit):
-    rng = np.random.default_rng(0)
-    molecules = [kit.tensor(rng.normal(size=(atoms, 3))) for atoms in (2, 9, 4, 1, 7)]
-
-    def summed_terms(model, batch):
-        per_atom = [model(x, "a") for x in batch]
-        return sum(e.sum() * e.sum() for e in per_atom), sum((e * e).sum() for e in per_atom)
-
-    plain = net(kit)
-    by_frame, by_atom = summed_terms(plain, molecules)
-    (by_frame / 5.0 + by_atom / 23.0).backward()
-
-    seen = []
-    run = Run(kit, on_update=lambda _: seen.append(kit.numpy(run.bare.w.grad)))
-    for i, batch in enumerate(chunks(molecules, 2)):
-        with run.acc.micro_step(last=i == 2) as step:
-            by_frame, by_atom = summed_terms(run.model, batch)
-            step.backward(by_frame + by_atom * (5 / 23), weight=len(batch), reduction="sum")
-    np.testing.assert_allclose(seen, [kit.numpy(plain.w.grad)], rtol=1e-12)

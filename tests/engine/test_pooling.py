@@ -1,19 +1,21 @@
 """The wire and the pooling of windows, with ranks joined in memory."""
 
 import math
+import sys
 from unittest import mock
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from problems import Line, Run, batches, large_batch, module, pooled
+from problems import Line, Run, batches, large_batch, mean_loss, module, pooled
 
 import accum
 from accum import buckets
 from accum.ranks.wire import Message
 
 from .in_memory import World
+from .test_scaler import make_scaler
 
 
 @given(
@@ -75,3 +77,46 @@ def test_a_rank_whose_tensor_weight_is_0_adds_nothing(kit, alone):
 
     with mock.patch.object(buckets, "ALONE", alone):
         assert World(kit, 2).run(work) == [(-1, [None])] * 2
+
+
+def test_ranks_may_notice_unfrozen_parameters_in_different_orders(kit):
+    def work(rank):
+        model = module(kit, lambda m: m.a.sum() + 2.0 * m.b.sum() + 4.0 * m.c.sum(), a=[0], b=[0], c=[0])
+        kit.freeze(model.b), kit.freeze(model.c)
+        acc = accum.Accumulator(model, kit.sgd(model.parameters())[0], acc_freq=2)
+        for param in (model.b, model.c) if rank else (model.c, model.b):
+            kit.freeze(param, False)
+            with acc.micro_step() as step:
+                step.backward(model())
+        return [kit.numpy(p).item() for p in model.parameters()]
+
+    assert World(kit, 2).run(work) == [[-1, -1.5, -3]] * 2
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("how", ["number", "tensor", "terms", "scaler"])
+def test_an_update_reads_the_device_once_alone_and_twice_on_several_ranks(kit, how, ranks, monkeypatch):
+    reads = []
+
+    def spy(real):
+        def method(*arguments, **options):
+            reads.append(sys._getframe(1).f_globals["__name__"].startswith("accum."))
+            return real(*arguments, **options)
+
+        return method
+
+    def work(rank):
+        scaler = make_scaler(kit) if how == "scaler" else None
+        run = Run(kit, acc_freq=20, max_grad_norm=0.5, noise_scale=True, scaler=scaler)
+        for batch in batches([2, 3] * 20, rank):
+            with run.acc.micro_step() as step:
+                loss, weight = mean_loss(kit, run.model, batch), len(batch.x)
+                weight = weight if how == "number" else kit.tensor(weight)
+                step.backward(*(({"a": loss, "b": loss * 2.0}, weight) if how == "terms" else (loss, weight)))
+
+    for name in ("item", "numpy", "tolist", "__float__", "__bool__"):
+        monkeypatch.setattr(kit.lib.Tensor, name, spy(getattr(kit.lib.Tensor, name)))
+    with mock.patch.multiple(buckets, ALONE=10, BUCKET=8):
+        World(kit, ranks).run(work) if ranks > 1 else work(0)
+    probe, learning_names = 1, how == "terms"
+    assert sum(reads) == (2 if ranks == 1 else ranks * (probe + learning_names + 2 * 2))

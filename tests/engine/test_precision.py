@@ -9,6 +9,8 @@ from problems import Line, Run, batches, module
 
 import accum
 
+from .test_scaler import make_scaler
+
 
 @pytest.mark.parametrize("kind", ["normal", "constant"])
 def test_the_norm_of_16m_float32_values(kit, kind):
@@ -198,3 +200,46 @@ def test_a_half_precision_parameter_that_is_unfrozen_later_is_summed_in_float32(
         with acc.micro_step() as step:
             step.backward(model())
     assert seen == [[1, 0.75 if inside else 1], [1, 1]]
+
+
+def test_a_gradient_that_a_graph_holds_only_weakly_is_copied(torch_kit):
+    """Inductor's CUDA graph trees hold their outputs weakly, and spoil them at the next forward."""
+    from torch.multiprocessing.reductions import StorageWeakRef
+
+    torch, outputs = torch_kit.lib, []
+
+    class Graphed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, p):
+            for ref in outputs:
+                if storage := torch.UntypedStorage._new_with_weak_ptr(ref.cdata):
+                    storage.fill_(0)
+            return p.sum()
+
+        @staticmethod
+        def backward(ctx, seed):
+            grad = seed.expand(1).clone()
+            outputs.append(StorageWeakRef(grad.untyped_storage()))
+            return grad
+
+    model = module(torch_kit, lambda m: Graphed.apply(m.p), p=[0])
+    acc = accum.Accumulator(model, torch_kit.sgd(model.parameters())[0], acc_freq=2)
+    for _ in range(4):
+        with acc.micro_step() as step:
+            step.backward(model())
+        held = None if model.p.grad is None else model.p.grad.detach()  # which must raise no false alarm
+        with acc.paused():
+            pass
+        acc.load_state_dict(acc.state_dict())
+    assert model.p.item() == -2 and held is None
+
+
+def test_paddles_master_gradients_reach_the_optimizer_in_float32(paddle_kit, monkeypatch):
+    line = Line(paddle_kit, dtype="float16", acc_freq=2, scaler=make_scaler(paddle_kit, 2.0**20))
+    state = (
+        paddle_kit.lib.amp.grad_scaler.amp_global_state()
+    )  # as decorate(master_grad=True) sets it on a GPU
+    monkeypatch.setattr(state, "use_master_grad", True)
+    monkeypatch.setattr(state, "model_parameters", line.bare.parameters())
+    line.push_all([1e-8] * 4)
+    assert line.applied == pytest.approx([1e-8] * 2, rel=1e-3, abs=0)

@@ -6,9 +6,11 @@ from pathlib import Path
 import launch
 import numpy as np
 import pytest
-from problems import Line, Run, batches
+from problems import Line, Run, batches, module
 
 import accum
+
+from .test_scaler import make_scaler
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
@@ -68,11 +70,14 @@ def test_a_state_that_does_not_fit_changes_nothing(kit):
     good = source.acc.state_dict()
     line = Line(kit, acc_freq=2)
     line.push(1)
-    wrong_shape = {**good["window"], "gradients": {"0": kit.tensor([1, 2])}}
+    wrong_shape = {
+        **good["window"],
+        "sums": {"": {**good["window"]["sums"][""], "gradients": {"0": kit.tensor([1, 2])}}},
+    }
     for state, message in [
         (Line(kit, size=2).acc.state_dict(), r"another model.*\[2\] float64 there"),
         (Run(kit).feed(batches([1])).acc.state_dict(), "another model"),
-        ({**good, "format": 2}, "Upgrade accum"),
+        ({**good, "format": 3}, "Upgrade accum"),
         ({**good, "world_size": 2}, "world size 2"),
         ({**good, "rank": 1}, "rank 1"),
         ({**good, "counters": {}}, "damaged"),
@@ -100,3 +105,18 @@ def test_bare_counters_take_over_a_run_that_began_without_accum(kit):
     line.acc.load_state_dict(accum.Counters(updates=7))
     assert line.push_all([1, 3])[-1].index == 7
     assert (line.applied, line.acc.counters) == ([2], accum.Counters(8, 0, 2, 2, 2))
+
+
+def test_a_window_that_trained_a_half_precision_parameter_needs_it_unfrozen(kit):
+    def build(frozen):
+        model = module(kit, lambda m: m.p.sum(), {"p": "float32", "q": "bfloat16"}, p=[0], q=[0])
+        kit.freeze(model.q, frozen)
+        acc = accum.Accumulator(model, kit.sgd(model.parameters())[0], 3, scaler=make_scaler(kit))
+        with acc.micro_step() as step:
+            step.backward(model(), 1 + frozen)
+        return acc
+
+    acc = build(frozen=True)
+    with pytest.raises(accum.ConfigError, match=r"bfloat16.*Unfreeze"):
+        acc.load_state_dict(build(frozen=False).state_dict())
+    assert acc.flush().weight == 2

@@ -1,5 +1,6 @@
 """Optimizers and captured models that only PyTorch has. The CUDA tests skip without a GPU."""
 
+import contextlib
 import copy
 import functools
 from unittest import mock
@@ -160,3 +161,46 @@ def test_no_host_synchronisation_inside_a_cuda_window():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert acc.flush().weight == 12
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_with_buffers_and_in_pieces():
+    assert compare(adam, lambda model, _: torch.jit.script(model)) < 1e-9
+    model = torch.jit.script(torch.nn.Sequential(torch.nn.Linear(2, 1), torch.nn.BatchNorm1d(1)))
+    acc = accum.Accumulator(model, adam(model.parameters()), acc_freq=2)
+    with pytest.warns(UserWarning, match="BatchNorm"), acc.micro_step() as step:
+        step.backward_pieces(model, torch.randn(3, 4, 2), lambda out: out.norm())
+    assert model.state_dict()["1.num_batches_tracked"] == 3
+
+
+def test_one_autocast_around_the_whole_loop_keeps_no_stale_casts():
+    def trained(around):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(4, 1)
+        acc = accum.Accumulator(model, torch.optim.SGD(model.parameters(), 0.1), acc_freq=2)
+        with torch.autocast("cpu") if around else contextlib.nullcontext():
+            for x in torch.randn(12, 8, 4):
+                with acc.micro_step() as step:
+                    with torch.autocast("cpu"):
+                        out = model(x)
+                    step.backward(out.float().square().mean())
+        return model.weight.detach()
+
+    assert torch.equal(trained(around=True), trained(around=False))
+
+
+def test_terms_through_a_compiled_model():
+    torch.manual_seed(0)
+    model, x, seen = (
+        torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh(), torch.nn.Linear(4, 2)),
+        torch.randn(5, 4),
+        [],
+    )
+    expected = torch.autograd.grad(model(x).sum(), model[0].weight)[0]
+    compiled = torch.compile(model, backend="aot_eager")
+    acc = accum.Accumulator(
+        compiled, adam(model.parameters()), on_update=lambda _: seen.append(model[0].weight.grad)
+    )
+    with acc.micro_step() as step:
+        step.backward(dict(zip("ab", compiled(x).sum(0), strict=True)))
+    torch.testing.assert_close(seen[0], expected)

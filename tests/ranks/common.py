@@ -6,6 +6,8 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from engine import test_terms
+from engine.potential import frames, potential
 from engine.test_scaler import make_scaler, scale_of
 from engine.test_windows import regression
 from problems import Line, Run, batches, chunks, large_batch, mean_loss, module, net, pooled
@@ -300,3 +302,25 @@ def check_the_noise_scale(kit):
     ratio = regression(kit, [8, 32], seed=kit.rank, windows=600, wrap=kit.wrap)
     assert_same_on_all_ranks(kit, [ratio])
     assert ratio == pytest.approx(1, abs=0.1)
+
+
+def check_terms_on_uneven_ranks(kit):
+    data = [chunks(frames([2, 9, 4, 1, 7, 3, 3][: 7 - 3 * r], r, [2] * (r == 1)), 2) for r in range(kit.size)]
+    for options in ({}, {"allreduce": collective(kit, 1)}, {"scaler": make_scaler(kit)}):
+        run = Run(kit, potential(kit), kit.wrap, acc_freq=2, max_grad_norm=0.5, **options)
+        test_terms.feed(run, data[kit.rank], as_tensor="scaler" in options).finish()
+        assert_same_on_all_ranks(kit, run.weights)
+        test_terms.assert_equals(run, pooled(data, [2] * kit.size), 0.5)
+
+
+def check_ranks_cut_their_batches_differently(kit):
+    for options in ({}, {"overlap": True})[: 1 + (kit.name == "torch")]:
+        line = Line(kit, wrap=kit.wrap, acc_freq=2, **options)
+        for _ in range(4):
+            with line.acc.micro_step() as step:
+                step.backward_pieces(
+                    lambda g, line=line: (line.loss(g) + 1.0 - line.loss(g).detach()).reshape([1]),
+                    [2.0] * (1 + 2 * kit.rank),
+                    lambda out: out.mean() if kit.rank == 1 else (out * out).mean().sqrt(),
+                )
+        assert line.applied == pytest.approx([2, 2])

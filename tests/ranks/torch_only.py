@@ -214,3 +214,38 @@ def check_fsdp2_states_its_limits(kit):
         for head in "ab" if kit.rank else "ba":
             with acc.micro_step() as step:
                 step.backward(model(head))
+
+
+def check_what_overlap_and_fsdp2_cannot_do_is_refused_before_any_gradient_changes(kit):
+    from torch.utils.checkpoint import checkpoint
+
+    def refused(line, message, call):
+        with pytest.raises(accum.UsageError, match=message), line.acc.micro_step() as step:
+            call(step)
+
+    def checkpointed(reentrant):
+        return checkpoint(overlapped.model, kit.tensor(3).requires_grad_(), use_reentrant=reentrant)
+
+    overlapped, sharded = (
+        Line(kit, wrap=kit.wrap, acc_freq=2, overlap=True),
+        Line(kit, 4, wrap=shard, acc_freq=2),
+    )
+    overlapped.push(1), sharded.push(1)
+    refused(overlapped, "overlap=True.*terms", lambda step: step.backward({"a": overlapped.loss(9)}))
+    refused(overlapped, "Reentrant activation checkpointing", lambda step: step.backward(checkpointed(True)))
+    refused(sharded, "FSDP2.*terms", lambda step: step.backward({"a": kit.tensor(1).requires_grad_()}))
+    refused(sharded, "FSDP2.*backward_pieces", lambda step: step.backward_pieces(abs, [1], abs))
+    with overlapped.acc.micro_step() as step:
+        step.backward(checkpointed(False))
+    sharded.push(3)
+    assert overlapped.applied == sharded.applied == pytest.approx([2])
+
+
+def check_fsdp2_sees_the_pass_of_the_plain_loop(kit):
+    line, seen = Line(kit, 4, wrap=shard, acc_freq=3), []
+    for _ in range(3):
+        with line.acc.micro_step() as step:
+            loss = line.loss(1)
+            loss.register_hook(lambda grad: seen.append(grad.item()))
+            step.backward(loss, 5)
+    assert seen == [1 / 3] * 3

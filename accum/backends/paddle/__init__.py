@@ -13,6 +13,7 @@ from ..base import Backend
 from .gradients import PaddleGradients
 from .model import PaddleModel
 from .optimizers import PaddleOptimizers
+from .replay import PaddleReplay
 from .scalars import PaddleScalars
 from .scaler import PaddleScaler
 
@@ -21,4 +22,12 @@ def build(model: Any, optimizers: list[Any], group: Any, distributed: bool) -> B
     gradients, stepped = PaddleGradients(), PaddleOptimizers(optimizers)
     wrapped = PaddleModel(model, stepped, gradients, group, distributed)
     stepped.check_kinds()  # after the model, which names the layouts that bring other kinds
-    return Backend("paddle", wrapped, stepped, gradients, PaddleScalars(), PaddleScaler.of)
+    return Backend(
+        "paddle",
+        wrapped,
+        stepped,
+        gradients,
+        PaddleScalars(),
+        PaddleReplay(model, wrapped.statistics),
+        PaddleScaler.of,
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import paddle
@@ -12,7 +13,7 @@ from ..base import Blocks, Grads, Scalar, Unread
 from .scalars import ops, to_scalar
 
 # Paddle's float32 sums drift by 2e-6 or more over long runs of like values, and `norm` by over 1%.
-# Two levels of rows this short stay within 5e-7.
+# Rows this short, summed in float64, stay within 5e-7.
 _ROW = 64
 _SHORT = 1024  # and so does a plain sum of this many
 
@@ -24,6 +25,10 @@ def _rows(flat: paddle.Tensor) -> list[paddle.Tensor]:
     if whole in (0, size):
         return [flat.reshape([-1, min(size, _ROW)])]
     return [flat[:whole].reshape([-1, _ROW]), flat[whole:].reshape([1, -1])]
+
+
+def _partial_sums(grad: paddle.Tensor) -> list[paddle.Tensor]:
+    return [ops.dot(rows, rows).reshape([-1]) for rows in _rows(grad.reshape([-1]))]
 
 
 def _join(tensors: list[paddle.Tensor]) -> paddle.Tensor:
@@ -39,11 +44,20 @@ def multiply(tensor: paddle.Tensor, factor: Any) -> paddle.Tensor:
     return tensor
 
 
+def coalesce(tensors: list[paddle.Tensor], move: bool = True) -> paddle.Tensor:
+    """A flat copy of contiguous `tensors`, none of them empty. With `move` it becomes their memory."""
+    views, flat = ops.coalesce_tensor(
+        tensors, tensors[0].dtype, True, False, False, 0.0, False, -1, -1, [], []
+    )
+    for view, tensor in zip(views, tensors, strict=True) if move else ():
+        view._share_buffer_to(tensor)
+    return flat
+
+
 class PaddleArithmetic:
     def __init__(self, params: list[paddle.Tensor], specs: list[Spec]) -> None:
         self._params, self._specs = params, specs
-        sizes = {group: sum(specs[i].numel for i in group) for group in plan_norm(specs)}
-        self._norm_groups = [(group, size <= _SHORT) for group, size in sizes.items() if size]
+        self._groups = plan_norm(specs)
 
     def copy(self, grad: Any, index: int) -> paddle.Tensor:
         place, dtype = self._params[index].place, self._specs[index].sum_dtype
@@ -70,25 +84,29 @@ class PaddleArithmetic:
             keep = (weight > paddle.zeros_like(weight)).expand(part.shape)
             paddle.assign(paddle.where(keep, part, paddle.zeros_like(part)), part)
 
-    def sum_squares(self, grads: Grads | Blocks) -> Scalar:
-        short: dict[Any, list[paddle.Tensor]] = {}
-        long: dict[Any, list[paddle.Tensor]] = {}
-        tensors: list[Any] = grads
-        groups = self._norm_groups
-        if isinstance(grads, Blocks):
-            groups = [((i,), math.prod(block.shape) <= _SHORT) for i, block in enumerate(grads)]
+    def _joined(self, grads: list[paddle.Tensor], move: bool) -> Iterator[paddle.Tensor]:
+        for indices in self._groups:
+            present = [g for g in map(grads.__getitem__, indices) if g is not None]
+            if len(small := [g for g in present if g.is_contiguous()]) > 1:
+                present = [*(g for g in present if not g.is_contiguous()), coalesce(small, move)]
+            yield from present
+
+    def compact(self, grads: Grads) -> Blocks:
         with paddle.no_grad():
-            for indices, is_short in groups:
-                present = [g for g in map(tensors.__getitem__, indices) if g is not None]
-                if present and is_short:
-                    short.setdefault(present[0].dtype, []).append(ops.squared_l2_norm(_join(present)))
-                elif present:
-                    dots = (ops.dot(rows, rows) for rows in _rows(_join(present).reshape([-1])))
-                    long.setdefault(present[0].dtype, []).extend(d.reshape([-1]) for d in dots)
-            for dtype, partial in long.items():
-                short.setdefault(dtype, []).extend(rows.sum(axis=1) for rows in _rows(_join(partial)))
-            parts = [ops.cast(_join(each), paddle.float64) for each in short.values()]
-            return ops.sum(_join(parts), [], paddle.float64, False) if parts else 0.0
+            return Blocks(self._joined(grads, move=True))
+
+    def sum_squares(self, grads: Grads | Blocks) -> Scalar:
+        parts: dict[Any, list[paddle.Tensor]] = {}
+        with paddle.no_grad():
+            tensors: Iterable[paddle.Tensor] = (
+                grads if isinstance(grads, Blocks) else self._joined(grads, move=False)
+            )
+            for grad in tensors:
+                if size := math.prod(grad.shape):
+                    found = [ops.squared_l2_norm(grad)] if size <= _SHORT else _partial_sums(grad)
+                    parts.setdefault(grad.dtype, []).extend(found)
+            totals = [to_scalar(_join(each)) for each in parts.values()]
+            return sum(totals[1:], totals[0]) if totals else 0.0
 
     def peak(self, grad: paddle.Tensor) -> Unread:
         values = grad.detach()

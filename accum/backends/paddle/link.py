@@ -14,7 +14,7 @@ from paddle.distributed.fleet.utils import hybrid_parallel_util
 from ...buckets import Bucket, Spec, plan_buckets
 from ...errors import ConfigError
 from ..base import Blocks, Scalar, Unread
-from .arithmetic import multiply
+from .arithmetic import coalesce, multiply
 from .gradients import PaddleGradients
 from .scalars import ops
 
@@ -125,13 +125,8 @@ class PaddleLink:
                 )
             if not pieces:
                 return paddle.zeros([1], bucket.dtype)
-            flat = pieces[0]
+            flat = coalesce(pieces) if bucket.packed else pieces[0]
             if bucket.packed:
-                views, flat = ops.coalesce_tensor(
-                    pieces, flat.dtype, True, False, False, 0.0, False, -1, -1, [], []
-                )
-                for view, piece in zip(views, pieces, strict=True):
-                    view._share_buffer_to(piece)
                 self._pieces[bucket] = [*pieces, None] if tail is None else pieces
             return multiply(flat, factor)
 

@@ -71,7 +71,7 @@ class PaddleModel:
             if name not in layer._non_persistable_buffer_names_set
         ]
         # Paddle keeps BatchNorm's running statistics as frozen parameters.
-        self._statistics = [t for norm in self.batch_norms() for t in (norm._mean, norm._variance)]
+        self.statistics = [t for norm in self.batch_norms() for t in (norm._mean, norm._variance)]
         if group is None and self.world_size > 1:
             group = next(iter(hcgs + [w.group for w in self._wrappers]), None)
             if group is None and distributed and dist.is_initialized():
@@ -116,7 +116,7 @@ class PaddleModel:
 
     def buffers(self) -> list[Tensor]:
         found = (layer._buffers[name] for layer, name in self._buffer_slots)
-        return [b for b in found if b is not None] + self._statistics
+        return [b for b in found if b is not None] + self.statistics
 
     def batch_norms(self) -> list[Any]:
         return [m for m in self._layers if {"_mean", "_variance"} <= m._parameters.keys()]

@@ -10,11 +10,18 @@ from paddle.optimizer.lr import LRScheduler
 
 from ...errors import ConfigError
 from ..base import Tensor
+from ..wrappers import holders, within
+
+_KIND = paddle.optimizer.Optimizer
 
 
 def _groups(optimizer: Any) -> list[dict[str, Any]]:
     groups = optimizer._param_groups
     return groups if groups and isinstance(groups[0], dict) else [{"params": groups or []}]
+
+
+def _params(optimizer: Any) -> list[Tensor]:
+    return [param for group in _groups(optimizer) for param in group["params"]]
 
 
 class PaddleOptimizers:
@@ -29,24 +36,26 @@ class PaddleOptimizers:
             while "_inner_opt" in getattr(optimizer, "__dict__", ()):
                 self.guarded.append(optimizer)
                 optimizer = optimizer._inner_opt
-            self.guarded.append(optimizer)
+            self.guarded += within(optimizer, _KIND)
             self.stepped.append(optimizer)
+        self._by_stepped = [holders(optimizer, _KIND, _params) for optimizer in self.stepped]
+        self._holders = [holder for found in self._by_stepped for holder in found]
 
     def check_kinds(self) -> None:
-        for optimizer in self.stepped:
-            if not isinstance(optimizer, paddle.optimizer.Optimizer):
+        for optimizer, found in zip(self.stepped, self._by_stepped, strict=True):
+            if not found or not hasattr(optimizer, "step"):
                 raise ConfigError(
                     f"The model is Paddle's but the optimizer is a {type(optimizer).__name__}; "
                     "pass a paddle.optimizer.Optimizer."
                 )
 
     def refusals(self, clips: bool, schedulers: Sequence[Any]) -> Iterator[str]:
-        for optimizer in self.stepped:
+        for optimizer in self._holders:
             if clips and (optimizer._grad_clip or any(g.get("grad_clip") for g in _groups(optimizer))):
                 yield "Both max_grad_norm and the optimizer's grad_clip are set; keep one of them."
         for scheduler in schedulers:
             if isinstance(scheduler, LRScheduler) and all(
-                scheduler is not o._learning_rate for o in self.stepped
+                scheduler is not o._learning_rate for o in self._holders
             ):
                 yield f"No optimizer reads the {type(scheduler).__name__}; make it the `learning_rate`."
 
@@ -54,20 +63,20 @@ class PaddleOptimizers:
         """Paddle's optimizers have no hooks."""
 
     def params(self) -> list[list[Tensor]]:
-        return [[p for group in _groups(o) for p in group["params"]] for o in self.stepped]
+        return [[param for holder in found for param in _params(holder)] for found in self._by_stepped]
 
     def count_params(self) -> int:
-        return sum([len(group["params"]) for o in self.stepped for group in _groups(o)])
+        return sum([len(group["params"]) for o in self._holders for group in _groups(o)])
 
     def rates(self) -> list[float]:
         # A group's `learning_rate` multiplies the optimizer's.
-        return [float(o.get_lr() * g.get("learning_rate", 1.0)) for o in self.stepped for g in _groups(o)]
+        return [float(o.get_lr() * g.get("learning_rate", 1.0)) for o in self._holders for g in _groups(o)]
 
     def settings(self) -> list[Any]:
-        return [optimizer.get_lr() for optimizer in self.stepped]
+        return [optimizer.get_lr() for optimizer in self._holders]
 
     def configure(self, settings: list[Any]) -> None:
-        for optimizer, rate in zip(self.stepped, settings, strict=True):
+        for optimizer, rate in zip(self._holders, settings, strict=True):
             if isinstance(optimizer._learning_rate, LRScheduler):
                 optimizer._learning_rate.last_lr = rate
             else:

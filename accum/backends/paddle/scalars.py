@@ -10,12 +10,13 @@ import paddle
 from ..base import Scalar, Unread
 
 ops: Any = paddle._C_ops
+_FLOAT64 = paddle.float64
 
 
 def to_scalar(tensor: paddle.Tensor) -> paddle.Tensor:
+    """The sum of its elements, as a float64 outside the graph."""
     value = tensor.detach()
-    value = value.clone() if value.dtype == paddle.float64 else ops.cast(value, paddle.float64)
-    return value.reshape([]) if value.shape else value
+    return ops.sum(value, [], _FLOAT64, False) if value.shape else ops.cast(value, _FLOAT64)
 
 
 def _tensor(value: Scalar) -> paddle.Tensor:

@@ -9,6 +9,7 @@ from ..base import Backend
 from .gradients import TorchGradients
 from .model import TorchModel
 from .optimizers import TorchOptimizers
+from .replay import TorchReplay
 from .scalars import TorchScalars
 from .scaler import TorchScaler
 from .sharded import ShardedGradients, ShardedModel, sharded_modules
@@ -19,4 +20,12 @@ def build(model: Any, optimizers: list[Any], group: Any, distributed: bool) -> B
     gradients = (ShardedGradients if sharded else TorchGradients)(scalars)
     stepped = TorchOptimizers(optimizers, gradients)
     wrapped = (ShardedModel if sharded else TorchModel)(model, stepped, gradients, group, distributed)
-    return Backend("torch", wrapped, stepped, gradients, scalars, partial(TorchScaler.of, scalars))
+    return Backend(
+        "torch",
+        wrapped,
+        stepped,
+        gradients,
+        scalars,
+        TorchReplay(model, gradients),
+        partial(TorchScaler.of, scalars),
+    )

@@ -18,7 +18,7 @@ _ROW = 256
 
 def _squares_on_cpu(grads: list[torch.Tensor]) -> torch.Tensor:
     if len(grads) > 1:
-        return torch.cat(grads).square_().sum()
+        return torch._utils._flatten_dense_tensors(grads).square_().sum()
     if grads[0].numel() <= NORM_PIECE:
         return grads[0].square().sum()
     flat = grads[0].reshape(-1)
@@ -84,6 +84,9 @@ class TorchArithmetic:
 
     def keep_if(self, tensor: torch.Tensor, weight: torch.Tensor, stop: int | None = None) -> None:
         (tensor if stop is None else tensor[:stop]).masked_fill_(~(weight > 0).to(tensor.device), 0)
+
+    def compact(self, grads: Grads) -> None:
+        """One call takes a whole list anyway."""
 
     def sum_squares(self, grads: Grads | Blocks) -> Scalar:
         if not self._on_cpu:

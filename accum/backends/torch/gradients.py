@@ -13,6 +13,7 @@ from ..base import Arithmetic, Grads, Tensor, Watch
 from .arithmetic import TorchArithmetic
 from .scalars import TorchScalars
 
+_RUN = torch.autograd.graph._engine_run_backward
 _VERSION = attrgetter("_version")
 
 
@@ -81,6 +82,7 @@ class TorchGradients:
         self.specs = [self.spec(p) for p in self.params]
         self.scalars.place(self.params[0].device)
         self.arithmetic = TorchArithmetic(self.scalars, self.specs)
+        self.devices = {param.device for param in self.params}
         self._half = any(spec.half for spec in self.specs)
         self._copies = self._copies or any(spec.device != "cpu" for spec in self.specs)
         self._suspects = self.params
@@ -92,7 +94,12 @@ class TorchGradients:
         copied from the time that some parameter gets its first one from a graph with a custom node.
         """
         empty = [p for p in self._suspects if p.grad is None]
-        torch.autograd.backward(roots, seeds, retain_graph=keep_graph)
+        if len(roots) == 1 and type(roots[0]) is torch.Tensor:  # spares checks that the core has made
+            _RUN(
+                (roots[0],), (seeds[0],), keep_graph, False, (), allow_unreachable=True, accumulate_grad=True
+            )
+        else:
+            torch.autograd.backward(roots, seeds, retain_graph=keep_graph)
         if filled := [p for p in empty if p.grad is not None]:
             self._copies = self._copies or any(custom_nodes(roots))
             self._suspects = self.params if self._copies else [p for p in empty if p.grad is None]

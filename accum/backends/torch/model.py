@@ -44,7 +44,7 @@ class TorchModel:
         self._buffer_slots = [
             (module, name)
             for module in (holders if self._wrappers else self._modules)
-            for name in module._buffers
+            for name, _ in module._buffers.items()  # TorchScript's table cannot be iterated
         ]
         group = self._default_group(distributed) if group is None else group
         if group is not None and not isinstance(group, dist.ProcessGroup):
@@ -143,14 +143,17 @@ class TorchModel:
             self._wrappers[0].reducer._reset_state()
 
     def updating(self) -> None:
-        """DDP keeps none."""
+        torch.clear_autocast_cache()
 
     def buffers(self) -> list[Tensor]:
         found = (module._buffers[name] for module, name in self._buffer_slots)
         return [buffer for buffer in found if buffer is not None]
 
     def batch_norms(self) -> list[Any]:
-        return [m for m in self._modules if isinstance(m, torch.nn.modules.batchnorm._BatchNorm)]
+        kind = torch.nn.modules.batchnorm._BatchNorm
+        return [
+            m for m in self._modules if isinstance(m, kind) or "BatchNorm" in getattr(m, "original_name", "")
+        ]
 
     def has_sparse_layer(self) -> bool:
         return any(

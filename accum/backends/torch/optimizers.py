@@ -10,9 +10,15 @@ import torch
 
 from ...errors import ConfigError
 from ..base import Tensor
+from ..wrappers import holders, within
 from .gradients import TorchGradients
 
-_HOOKS = sys.modules[torch.optim.Optimizer.__module__]
+_KIND = torch.optim.Optimizer
+_HOOKS = sys.modules[_KIND.__module__]
+
+
+def _params(optimizer: Any) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 def is_zero(optimizer: Any) -> bool:
@@ -25,14 +31,16 @@ class TorchOptimizers:
     clear_methods: tuple[str, ...] = ("zero_grad",)
 
     def __init__(self, optimizers: list[Any], gradients: TorchGradients) -> None:
-        for optimizer in optimizers:
-            if not isinstance(optimizer, torch.optim.Optimizer):
+        self.stepped = optimizers
+        self.guarded = [inner for optimizer in optimizers for inner in within(optimizer, _KIND)]
+        # ZeRO copies its own rates to the optimizer within at every step.
+        self._holders = [[o] if is_zero(o) else holders(o, _KIND, _params) for o in optimizers]
+        for optimizer, found in zip(optimizers, self._holders, strict=True):
+            if not found or not hasattr(optimizer, "step"):
                 raise ConfigError(
                     f"The model is PyTorch's but the optimizer is a {type(optimizer).__name__}; "
                     "pass a torch.optim.Optimizer."
                 )
-        self.stepped = optimizers
-        self.guarded = optimizers + [o.optim for o in optimizers if is_zero(o) and hasattr(o, "optim")]
         self._gradients = gradients
         self._float32: tuple[object, bool] = None, False
 
@@ -57,22 +65,29 @@ class TorchOptimizers:
         return optimizer.register_step_pre_hook(hook).remove
 
     def _groups(self) -> list[dict[str, Any]]:
-        return [group for optimizer in self.stepped for group in optimizer.param_groups]
+        return [group for found in self._holders for holder in found for group in holder.param_groups]
 
     def params(self) -> list[list[Tensor]]:
-        return [[p for group in o.param_groups for p in group["params"]] for o in self.stepped]
+        return [[param for holder in found for param in _params(holder)] for found in self._holders]
 
     def count_params(self) -> int:
-        return sum([len(group["params"]) for group in self._groups()])
+        return sum(
+            [len(g["params"]) for found in self._holders for holder in found for g in holder.param_groups]
+        )
 
     def rates(self) -> list[float]:
         return [float(group.get("lr") or 0.0) for group in self._groups()]
 
+    def _with_rates(self) -> list[dict[str, Any]]:
+        """A wrapper's groups too, as it may pass their rates on."""
+        groups = (group for o in self.guarded for group in getattr(o, "param_groups", ()))
+        return list({id(group): group for group in groups if group.get("lr") is not None}.values())
+
     def settings(self) -> list[Any]:
-        return [group["lr"] for group in self._groups()]
+        return [group["lr"] for group in self._with_rates()]
 
     def configure(self, settings: list[Any]) -> None:
-        for group, rate in zip(self._groups(), settings, strict=True):
+        for group, rate in zip(self._with_rates(), settings, strict=True):
             group["lr"] = rate
 
     def can_scale(self) -> bool:

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from .gradients import TorchGradients
+from ...errors import UsageError
+from .gradients import TorchGradients, custom_nodes
 
 
 class _Anchor(torch.autograd.Function):  # type: ignore[misc]
@@ -47,6 +48,13 @@ class DDPReducer:
 
     def close(self) -> None:
         self._hook.remove()
+
+    def check(self, loss: torch.Tensor) -> None:
+        if any("Checkpoint" in node.name() for node in custom_nodes([loss])):
+            raise UsageError(
+                "Reentrant activation checkpointing runs backward passes of its own, which DDP's reducer "
+                "cannot follow. Pass use_reentrant=False to checkpoint(), or leave overlap out."
+            )
 
     def covers(self, params: Sequence[torch.Tensor]) -> bool:
         return self._known.issuperset(map(id, params))

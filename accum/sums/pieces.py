@@ -1,0 +1,199 @@
+"""One loss over the outputs of many pieces, with one piece's graph alive at a time.
+
+A piece needs only its share: the loss's gradient with respect to its own outputs. Two passes always give
+that, the first for the outputs and the second for the graphs. But if the loss is a sum over rows, the share
+does not depend on the other pieces, so it can be had at once, with zeros in their place. Whether that held
+is checked against the true shares afterwards.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any, Protocol
+
+from ..backends.base import Backend, Scalar, Tensor
+from .outputs import Form, Outputs, guess_rows, in_proportion, sizes_of
+
+Shares = dict[str, Outputs]
+"""For each term. An output that the term does not depend on is left out."""
+_LONGEST_WAIT = 256
+
+
+class Sink(Protocol):
+    """Takes the gradients of the terms in `names`."""
+
+    names: list[str]
+
+    def seed(self, name: str, loss: Tensor) -> Tensor: ...
+    def backward(self, name: str, roots: list[Tensor], seeds: list[Tensor], keep_graph: bool) -> None: ...
+    def undo(self) -> None: ...
+
+
+@dataclass
+class Experience:
+    """How one pass has fared with a loss function. It decides speed alone, so it is not saved."""
+
+    failures: int = 0
+    wait: int = 0
+    measures: dict[Hashable, Hashable] = field(default_factory=dict)  # what each output's rows follow
+
+    def should_try(self) -> bool:
+        self.wait -= 1
+        return self.wait < 0
+
+    def note(self, held: bool) -> None:
+        self.failures = 0 if held else min(self.failures + 1, _LONGEST_WAIT)
+        self.wait = min(4**self.failures // 4 - 1, _LONGEST_WAIT)
+
+
+class Batch:
+    """One call of `backward_pieces`. `loss` returns its terms by name."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        forward: Callable[[Any], Any],
+        pieces: Sequence[Any],
+        loss: Callable[[Any], dict[str, Tensor]],
+    ) -> None:
+        self._backend, self._replay = backend, backend.replay
+        self._forward, self._pieces, self._loss = forward, pieces, loss
+        self._form = Form(backend.scalars.is_tensor)
+
+    def _outputs(self, piece: Any) -> Outputs:
+        return self._form.take_apart(self._forward(piece))
+
+    def _moment(self) -> Callable[[], object]:
+        """What takes the random generators and the running statistics back to now."""
+        random, buffers = self._replay.random_state(), self._replay.buffer_state()
+        return lambda: (random(), buffers())
+
+    def _shares(self, sink: Sink, terms: dict[str, Tensor], leaves: Outputs) -> Shares:
+        keys = [key for key, leaf in leaves.items() if self._backend.gradients.trainable(leaf)]
+        shares: Shares = {}
+        for name in sink.names if keys else ():
+            found = self._replay.derivatives(
+                terms[name], sink.seed(name, terms[name]), [leaves[k] for k in keys]
+            )
+            shares[name] = {key: share for key, share in zip(keys, found, strict=True) if share is not None}
+        return shares
+
+    def _push(self, sink: Sink, outputs: Outputs, shares: Shares) -> None:
+        trainable = self._backend.gradients.trainable
+        passes = [
+            (name, keys) for name in shares if (keys := [k for k in shares[name] if trainable(outputs[k])])
+        ]
+        for name, keys in passes:
+            seeds = [shares[name][key] for key in keys]
+            sink.backward(name, [outputs[key] for key in keys], seeds, name != passes[-1][0])
+
+    def _push_own(self, sink: Sink, terms: dict[str, Tensor]) -> None:
+        """Through the loss itself: to its own parameters, and to the pieces if it holds their graph."""
+        for name in sink.names:
+            sink.backward(name, [terms[name]], [sink.seed(name, terms[name])], name != sink.names[-1])
+
+    def _guess(self, sink: Sink, own: Outputs, index: int, rows: dict[Hashable, list[int]]) -> Shares | None:
+        """A piece's shares with zeros for the other pieces, or None if the loss cannot take that."""
+        if any(leaf.shape[0] != rows[key][index] or not rows[key][index] for key, leaf in own.items()):
+            return None
+        pad, back = self._replay.pad, self._moment()
+        try:
+            padded = {k: pad(own[k], sum(rows[k][:index]), sum(rows[k][index + 1 :])) for k in own}
+            return self._shares(sink, self._loss(self._form.put_together(padded)), own)
+        except Exception:  # if the stand-ins were not the cause, the true outputs raise it again
+            return None
+        finally:
+            back()
+
+    def _differences(self, guessed: list[Shares], true: Shares) -> list[Scalar]:
+        replay = self._replay
+        if any(shares[name].keys() != true[name].keys() for shares in guessed for name in true):
+            return [1.0]
+        return [
+            replay.differs(replay.join([shares[name][key] for shares in guessed]), share)
+            for name in true
+            for key, share in true[name].items()
+        ]
+
+    def run(self, sink: Sink, experience: Experience, drops: bool) -> tuple[dict[str, Tensor], bool]:
+        """The terms, and whether their gradients are in `sink`: not if it `drops` one that is not finite."""
+        replay, count = self._replay, len(self._pieces)
+        if count == 1:
+            terms = self._loss(self._form.put_together(self._outputs(self._pieces[0])))
+            if kept := self._read([], sink, terms, drops)[1]:
+                self._push_own(sink, terms)
+            return terms, kept
+
+        # The first pass: every piece's outputs, and while that works, its gradient too.
+        start, measures, tried = (
+            self._moment(),
+            sizes_of(self._pieces),
+            bool(sink.names) and experience.should_try(),
+        )
+        randoms, parts = [], []
+        guessed: list[Shares] = []
+        for index, piece in enumerate(self._pieces):
+            randoms.append(replay.random_state())
+            outputs = self._outputs(piece)
+            parts.append({key: replay.detach(output) for key, output in outputs.items()})
+            if tried and not index:
+                learnt = experience.measures
+                rows = {k: guess_rows(measures, t.shape[0], learnt.get(k)) for k, t in outputs.items()}
+            if (
+                tried
+                and len(guessed) == index
+                and (guess := self._guess(sink, parts[-1], index, rows)) is not None
+            ):
+                guessed.append(guess)
+                self._push(sink, outputs, guess)
+            del outputs
+        rows = {key: [part[key].shape[0] for part in parts] for key in parts[0]}
+        for key, found in rows.items():
+            fitting = [m for m, sizes in measures.items() if in_proportion(sizes, found[0]) == found]
+            if experience.measures.get(key) not in fitting:
+                experience.measures[key] = next(iter(fitting), None)
+
+        # The loss itself, and the verdict.
+        joined = {key: replay.join([part[key] for part in parts]) for key in rows}
+        del parts
+        terms = self._loss(self._form.put_together(joined))
+        true = self._shares(sink, terms, joined)
+        differences = self._differences(guessed, true) if len(guessed) == count else [1.0]
+        held, kept = self._read(differences, sink, terms, drops)
+        if tried and kept:
+            experience.note(held)
+        if guessed and not (held and kept):
+            sink.undo()
+        if not kept or not sink.names:
+            return terms, kept
+        self._push_own(sink, terms)
+        if held:
+            return terms, True
+
+        # The second pass.
+        end, edges = self._moment(), {key: [0, *accumulate(found)] for key, found in rows.items()}
+        start()
+        for index, piece in enumerate(self._pieces):
+            randoms[index]()
+            own = {
+                name: {
+                    k: replay.rows(s, *edges[k][index : index + 2])
+                    for k, s in shares.items()
+                    if rows[k][index]
+                }
+                for name, shares in true.items()
+            }
+            self._push(sink, self._outputs(piece), own)
+        end()
+        return terms, True
+
+    def _read(
+        self, differences: Sequence[Scalar], sink: Sink, terms: dict[str, Tensor], drops: bool
+    ) -> tuple[bool, bool]:
+        """Whether there is no difference, and whether to keep the batch. This is its one read."""
+        losses = [self._backend.scalars.of(terms[name]) for name in sink.names if drops]
+        values = self._backend.read([*differences, *losses])
+        return not any(values[: len(differences)]), all(map(math.isfinite, values[len(differences) :]))
