@@ -1,0 +1,99 @@
+"""What the callback refuses: settings that Lightning owns, and trainers that cannot be made exact."""
+
+from __future__ import annotations
+
+import importlib
+import operator
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from .. import ConfigError, arguments
+
+TESTED_VERSION = "2.6.6"
+
+_OWNED_BY_LIGHTNING = {
+    "acc_freq": "Trainer(accumulate_grad_batches=...)",
+    "budget": "Trainer(accumulate_grad_batches=...)",
+    "scheduler": "the module's configure_optimizers",
+    "scaler": "Trainer(precision=...)",
+    "group": "Trainer(strategy=...)",
+    "allreduce": "Trainer(strategy=...)",
+    "on_gradients": "the hook on_before_optimizer_step",
+}
+_RELIED_ON = (
+    "strategy.training_step",
+    "strategy.backward",
+    "strategy.optimizer_step",
+    "precision_plugin._after_closure",
+    "fit_loop.epoch_loop.val_loop.run",
+)
+# accum does the work of these methods, so another version of one would never run.
+_BYPASSED = ("pre_backward", "backward", "post_backward", "optimizer_step")
+# NequIP's strategy for compiled models only averages the gradients there, which accum does instead.
+_HARMLESS = {"nequip.train.simple_ddp.SimpleDDPStrategy.post_backward"}
+
+
+def package_of(trainer: Any) -> Any:
+    """`lightning.pytorch`, or its twin `pytorch_lightning`, whose classes are distinct."""
+    twin = any(kind.__module__.startswith("pytorch_lightning.") for kind in type(trainer).__mro__)
+    return importlib.import_module("pytorch_lightning" if twin else "lightning.pytorch")
+
+
+def check_settings(settings: Mapping[str, Any]) -> None:
+    known = [key.name for key in arguments() if key.name not in _OWNED_BY_LIGHTNING] + ["on_update"]
+    for name in settings:
+        if name in _OWNED_BY_LIGHTNING:
+            raise ConfigError(f"Accumulate takes no {name}. Use {_OWNED_BY_LIGHTNING[name]} instead.")
+        if name not in known:
+            raise ConfigError(f"Accumulate has no setting {name!r}. It takes {', '.join(known)}.")
+
+
+def check_trainer(trainer: Any, module: Any, settings: Mapping[str, Any]) -> None:
+    pl = package_of(trainer)
+    for path in _RELIED_ON:
+        try:
+            operator.attrgetter(path)(trainer)
+        except AttributeError:
+            raise ConfigError(
+                f"The trainer of Lightning {pl.__version__} has no `{path}`, which accum relies on. "
+                f"Install the tested version: pip install lightning=={TESTED_VERSION}"
+            ) from None
+    for refusal in _refusals(pl, trainer, module, settings):
+        raise ConfigError(refusal)
+    if pl.__version__ != TESTED_VERSION:
+        warnings.warn(
+            f"accum was tested with Lightning {TESTED_VERSION}, and this is {pl.__version__}. Compare a "
+            "short run with one of large batches before you rely on it.",
+            stacklevel=2,
+        )
+
+
+def _refusals(pl: Any, trainer: Any, module: Any, settings: Mapping[str, Any]) -> Iterator[str]:
+    strategy, precision = trainer.strategy, trainer.precision_plugin
+    if not module.automatic_optimization:
+        yield (
+            "Accumulate needs automatic optimization. With automatic_optimization = False, use an "
+            "accum.Accumulator in training_step instead."
+        )
+    single, ddp = pl.strategies.SingleDeviceStrategy, pl.strategies.DDPStrategy
+    if not isinstance(strategy, single | ddp) or strategy.handles_gradient_accumulation:
+        yield f'Accumulate cannot make {type(strategy).__name__} exact. Use one device, or strategy="ddp".'
+    if getattr(strategy, "_model_averaging_period", None) is not None:
+        yield "Accumulate cannot make post-local SGD exact. Remove DDPStrategy's model_averaging_period."
+    for owner, names, stock in (
+        (strategy, _BYPASSED, (single, ddp)),
+        (precision, _BYPASSED, (pl.plugins.Precision, pl.plugins.MixedPrecision)),
+        (module, ("backward",), (pl.LightningModule,)),
+    ):
+        for name in names:
+            method = getattr(type(owner), name)
+            is_stock = any(method is getattr(kind, name) for kind in stock)
+            if not is_stock and f"{method.__module__}.{method.__qualname__}" not in _HARMLESS:
+                yield (
+                    f"{type(owner).__name__} overrides {name}(), which would never run, because Accumulate "
+                    "makes the backward pass and the update itself. Use a class without the override, and "
+                    "move its work to on_after_backward or on_before_optimizer_step."
+                )
+    if settings.get("max_grad_norm") and trainer.gradient_clip_val:
+        yield "Both max_grad_norm and the trainer's gradient_clip_val are set. Keep one."

@@ -1,0 +1,62 @@
+"""One of two ranks. It runs every job, and saves the weights or the refusal of each."""
+
+import os
+import sys
+from pathlib import Path
+
+import torch
+from lightning.pytorch.strategies import DDPStrategy
+from nequip.train import EMALightningModule, SimpleDDPStrategy
+
+from accum import ConfigError
+from accum.lightning import Accumulate
+from lightning_trainer import real_model
+from lightning_trainer.problem import SIZES, Net, SaveAfter, accumulated, batches
+
+
+def shard(rank):
+    return batches(SIZES[::-1] if rank else SIZES, seed=rank)
+
+
+def jobs(rank, frames):
+    def run(returns="weight", **flags):
+        return accumulated(Net(returns), shard(rank), **{"devices": 2, "strategy": "ddp", **flags}).weights()
+
+    def resumed():
+        run(callbacks=[SaveAfter(16)], max_epochs=2)
+        return run(ckpt_path="saved.ckpt")
+
+    def nequip():
+        """NequIP's own loss is a mean over both ranks, so its large batch is the reference."""
+        large = real_model.train(frames, EMALightningModule, 6, 1, devices=2, strategy="ddp")
+        return [
+            real_model.errors(
+                real_model.train(frames, real_model.Exact, 2, 3, Accumulate(), devices=2, strategy=strategy),
+                large,
+            )
+            for strategy in ("ddp", SimpleDDPStrategy())
+        ]
+
+    return {
+        "plain": run,
+        "terms": lambda: run("terms"),
+        "clipped": lambda: run(gradient_clip_val=0.1),
+        "overlap": lambda: run(settings={"overlap": True}),
+        "validated": lambda: run(valid=batches([4], rank), val_check_interval=3),
+        "unused parameters": lambda: run(strategy="ddp_find_unused_parameters_true"),
+        "NequIP's strategy": lambda: run(strategy=SimpleDDPStrategy()),
+        "resumed": resumed,
+        "static graph": lambda: run(strategy=DDPStrategy(static_graph=True)),
+        "local SGD": lambda: run(strategy=DDPStrategy(model_averaging_period=2)),
+        **({"NequIP": nequip} if frames.exists() else {}),
+    }
+
+
+if __name__ == "__main__":
+    rank, results = int(os.environ["RANK"]), {}
+    for name, job in jobs(rank, Path(sys.argv[1])).items():
+        try:
+            results[name] = job()
+        except ConfigError as error:
+            results[name] = str(error)
+    torch.save(results, f"rank{rank}.pt")
