@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
+DEVICE ?= cuda
+GPU_PYTHON ?= $(firstword $(wildcard .venv-lightning/bin/python $(BIN)/python) $(PYTHON))
 SITE := import site; print(site.getsitepackages()[0])
 
-.PHONY: setup demo quick test test-torch test-oldest test-paddle test-mace test-lightning lint bench
+.PHONY: setup demo quick test test-torch test-oldest test-paddle test-mace test-lightning lint bench gpu-check gpu-carry
 
 setup: .venv/.installed
 
 demo: setup
 	$(BIN)/python examples/demo.py
+
+# For use while editing: the engine in one process, ranks joined in memory, and what needs no trainer.
+quick: setup
+	$(BIN)/pytest -q -n 2 -m "not slow" tests/engine tests/project/test_layers.py
 
 test: setup
 	$(BIN)/pytest -q -n 2
@@ -27,6 +33,14 @@ lint: setup
 
 bench: setup
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+# Needs only PyTorch, NumPy and dargs. For a machine without a network, `make gpu-carry`
+# puts the pure-Python packages into build/carry, to be copied there with the checkout.
+gpu-check:
+	PYTHONPATH=.:tests:build/carry $(GPU_PYTHON) tests/gpu/check.py --device $(DEVICE)
+
+gpu-carry:
+	$(PYTHON) -m pip install -q --upgrade --no-deps --target build/carry -r requirements/carry.txt
 
 define install
 	$(PYTHON) -m venv $(@D)

@@ -6,15 +6,14 @@ import argparse
 import ctypes
 import functools
 import gc
-import importlib
 import json
 import re
-import sys
 import time
 import warnings
 from pathlib import Path
 from typing import Any
 
+import losses
 import numpy as np
 from contenders import ACC_FREQ, SHAPES, SUITES, Window
 
@@ -153,85 +152,27 @@ def memory(suite: Any) -> dict[str, float]:
     return result
 
 
-def deepmd(backend: str, path: Path, effort: float) -> dict[str, list[float]]:
-    """Seconds a frame in stock's trainer and in a wrapped one, between the first and last fetch of a run.
-
-    Also the part of that outside the forward and backward passes, which are the same code in both.
-    """
-    import accum.deepmd
-
-    in_passes = [0.0]
-
-    def timed(call: Any) -> Any:
-        @functools.wraps(call)
-        def timer(*args: Any, **kwargs: Any) -> Any:
-            start = time.perf_counter()
-            result = call(*args, **kwargs)
-            in_passes[0] += time.perf_counter() - start
-            return result
-
-        return timer
-
-    wrapper = importlib.import_module(f"deepmd.{backend}.train.wrapper").ModelWrapper
-    owner = sys.modules["torch"].autograd if backend == "pt" else sys.modules["paddle"].Tensor
-    wrapper.forward, owner.backward = timed(wrapper.forward), timed(owner.backward)
-
-    entry = importlib.import_module(f"deepmd.{backend}.entrypoints.main")
-    trainers, stamps = {}, []
-    for name in ("stock", "accum"):
-        config = json.loads(path.read_text())
-        training = config["training"]
-        del training["validation_data"]
-        data = training["training_data"]
-        data["systems"] = [str(path.parent / system) for system in data["systems"]]
-        trainer = trainers[name] = entry.get_trainer(
-            entry.normalize(entry.update_deepmd_input(config, False))
-        )
-        trainer.num_steps, trainer.display_in_training = training["acc_freq"] + 1, False
-
-        def get_data(*args: Any, fetch: Any = trainer.get_data, **kwargs: Any) -> Any:
-            stamps.append((time.perf_counter(), in_passes[0]))
-            return fetch(*args, **kwargs)
-
-        trainer.get_data = get_data
-    times: dict[str, list[float]] = {name + part: [] for name in trainers for part in ("", ", outside")}
-    for round_ in range(-1, max(2, round((50 if backend == "pt" else 24) * effort))):
-        for name in sorted(trainers, reverse=bool(round_ % 2)):
-            if name == "accum":
-                accum.deepmd.wrap(trainers[name], training["acc_freq"])
-            stamps.clear()
-            trainers[name].run()
-            if round_ >= 0:
-                whole, passes = np.subtract(stamps[-1], stamps[0]) / (len(stamps) - 1)
-                times[name].append(whole)
-                times[name + ", outside"].append(whole - passes)
-    return times
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["speed", "scaling", "memory", "deepmd"])
+    parser.add_argument("what", choices=["speed", "scaling", "memory", "losses"])
     parser.add_argument("framework", choices=list(SUITES))
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--effort", type=float, default=1.0)
     parser.add_argument("--shapes", nargs="+", default=list(SHAPES))
-    parser.add_argument("--input", type=Path)
     flags = parser.parse_args()
     result: Any
-    if flags.what == "deepmd":
-        rank, result = 0, deepmd({"torch": "pt", "paddle": "pd"}[flags.framework], flags.input, flags.effort)
+    suite = SUITES[flags.framework](flags.device)
+    if flags.what == "speed":
+        result = speed(suite, flags.effort, flags.shapes)
+    elif flags.what == "losses":
+        result = interleave(suite, losses.windows(suite), max(2, round(60 * flags.effort)), 1)
     else:
-        suite = SUITES[flags.framework](flags.device)
-        if flags.what == "speed":
-            result = speed(suite, flags.effort, flags.shapes)
-        else:
-            result = scaling(suite, flags.effort) if flags.what == "scaling" else memory(suite)
-        rank = suite.rank
-        if suite.ranks > 1:
-            suite.dist.barrier()
-            if flags.framework == "torch":
-                suite.dist.destroy_process_group()
-    if rank == 0:
+        result = scaling(suite, flags.effort) if flags.what == "scaling" else memory(suite)
+    if suite.ranks > 1:
+        suite.dist.barrier()
+        if flags.framework == "torch":
+            suite.dist.destroy_process_group()
+    if suite.rank == 0:
         Path("result.json").write_text(json.dumps(result))
 
 

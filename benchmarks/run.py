@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from losses import PAIRS
 from tqdm import tqdm
 
 HERE = Path(__file__).resolve().parent
@@ -42,7 +43,7 @@ def launcher(framework: str, ranks: int) -> list[str]:
 
 
 def measure(what: str, framework: str, ranks: int, options: list[str]) -> Any:
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "NUM_WORKERS": "0"}
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     if what == "memory":
         environment["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that what is freed leaves the resident set
     with tempfile.TemporaryDirectory() as folder:
@@ -75,7 +76,7 @@ def table(title: str, header: list[str], rows: list[list[str]]) -> None:
 
 def report(results: list[dict[str, Any]]) -> None:
     rows: dict[str, list[list[str]]] = {
-        what: [] for what in ("speed", "peers", "scaling", "memory", "deepmd", "syncs", "profile")
+        what: [] for what in ("speed", "peers", "scaling", "memory", "losses", "syncs", "profile")
     }
     scales: list[str] = []
     phases: list[str] = []
@@ -98,11 +99,8 @@ def report(results: list[dict[str, Any]]) -> None:
                 )
             if "host synchronisations" in result:
                 rows["syncs"].append([name, *map(str, result["host synchronisations"].values())])
-        elif entry["what"] == "deepmd":
-            whole, *outside = (
-                f"{np.median(result[key]) * 1e3:.1f}" for key in ("stock", "stock, outside", "accum, outside")
-            )
-            rows["deepmd"].append([name, whole, spread(ratio([result], "accum", "stock")), *outside])
+        elif entry["what"] == "losses":
+            rows["losses"].append([name, *(spread(ratio([result], *pair)) for pair in PAIRS.values())])
         else:
             scales = list(result)
             timed = entry["what"] == "scaling"
@@ -118,8 +116,7 @@ def report(results: list[dict[str, Any]]) -> None:
     table(
         "Peak memory in gradients (weights, gradient and Adam's moments are 4)", ["", *scales], rows["memory"]
     )
-    header = ["", "stock (ms)", "accum / stock", "stock, outside the passes (ms)", "accum, outside (ms)"]
-    table("DeePMD-kit, time a frame", header, rows["deepmd"])
+    table("Terms over one weight, and pieces over a loop split by hand", ["", *PAIRS], rows["losses"])
 
 
 def main() -> None:
@@ -127,27 +124,24 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--frameworks", nargs="+", choices=list(NAMES), default=list(NAMES))
     parser.add_argument("--ranks", nargs="+", type=int, choices=[1, 2], default=[1, 2])
-    parser.add_argument("--only", nargs="+", choices=["speed", "scaling", "memory", "deepmd"])
+    parser.add_argument("--only", nargs="+", choices=["speed", "scaling", "memory", "losses"])
     parser.add_argument(
         "--shapes", nargs="+", choices=["tiny", "many", "wide"], default=["tiny", "many", "wide"]
     )
     parser.add_argument("--effort", type=float, default=1.0, help="a factor on the number of rounds")
-    parser.add_argument("--input", type=Path, default=HERE.parent.parent / "shared/inputs/water.json")
     parser.add_argument("--output", type=Path, default=Path("runs/bench.json"))
     flags = parser.parse_args()
-    options = ["--device", flags.device, "--effort", str(flags.effort), "--input", str(flags.input.resolve())]
+    options = ["--device", flags.device, "--effort", str(flags.effort)]
 
     jobs = []
-    for what in flags.only or ["speed", "scaling", "memory", "deepmd"]:
+    for what in flags.only or ["speed", "scaling", "memory", "losses"]:
         for framework in flags.frameworks:
             if not importlib.util.find_spec(framework):
                 print(f"Leaving out {what} on {framework}, which is not installed.")
-            elif what == "deepmd" and not (flags.input.is_file() and importlib.util.find_spec("deepmd")):
-                print(f"Leaving out DeePMD-kit on {framework}: it needs deepmd-kit, and an input (--input).")
             elif what == "memory" and flags.device == "cuda":
                 print(f"Leaving out memory on {framework}, which is measured on the CPU only.")
             else:
-                jobs += [(what, framework, ranks) for ranks in ([1] if what == "deepmd" else flags.ranks)]
+                jobs += [(what, framework, ranks) for ranks in ([1] if what == "losses" else flags.ranks)]
     results = [
         {
             "what": w,

@@ -19,8 +19,8 @@ class Pooled(NamedTuple):
     tally: Tally
     grads: Grads
     factor: float = 1.0
-    squares: float | None = None
-    """The squared norm of `grads`, if it was measured on the way."""
+    squares: Sequence[Scalar] | None = None
+    """The squared norm of `grads` in parts, if it was measured on the way."""
     blocks: Blocks | None = None
     in_place: bool = False
     """Whether the parameters hold `grads`."""
@@ -77,7 +77,7 @@ class Alone:
         tally = Tally([self._backend.read(in_order(share.figures))])
         (report,) = tally.reports
         return Pooled(
-            tally, share.grads, report.unit / tally.denominator, report.squares, blocks, share.in_place
+            tally, share.grads, report.unit / tally.denominator, [report.squares], blocks, share.in_place
         )
 
     def _pool_terms(self, share: Share) -> Pooled:
@@ -95,7 +95,7 @@ class Alone:
         used = [
             any(share.terms[name].grads[i] is not None for name in tally.terms) for i in range(len(grads))
         ]
-        return Pooled(tally, only(grads, used), 1.0, tally.reports[0].squares)
+        return Pooled(tally, only(grads, used), 1.0, [tally.reports[0].squares])
 
     def shards(self, value: Scalar) -> list[float]:
         """`value`, as computed on each distinct part of the pooled gradient."""

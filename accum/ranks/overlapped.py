@@ -81,4 +81,4 @@ class Overlapped(Group):
         tally, used = self._exchange(share, mine)
         self._share_buffers(tally)
         factor = self._divisor * self._unit / tally.denominator
-        return Pooled(tally, only(grads, used), factor, tally.reports[0].squares)
+        return Pooled(tally, only(grads, used), factor, [tally.reports[0].squares])

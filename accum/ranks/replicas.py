@@ -87,8 +87,8 @@ class Replicas(Group):
         assert tail is not None
         return self._hear(message, tail, self._divisor)
 
-    def _reduce(self, buckets: list[Bucket], factor: float, grads: Grads, blocks: Blocks) -> float:
-        """Adds the buckets to `blocks`, and returns the squared norm of them all."""
+    def _reduce(self, buckets: list[Bucket], factor: float, grads: Grads, blocks: Blocks) -> list[Scalar]:
+        """Adds the buckets to `blocks`, and returns the squared norm of them all, in parts."""
         link, gradients = self._link, self._backend.gradients
         squares: list[Scalar] = [gradients.arithmetic.sum_squares(blocks)]
 
@@ -107,4 +107,4 @@ class Replicas(Group):
             self._custom(flats)
             for index in range(len(batch)):
                 land(batch, flats, index)
-        return sum(self._backend.read(squares))
+        return squares

@@ -24,7 +24,7 @@ class Sharded(Group):
         if len({(r.micro_steps, r.usage, r.unit) for r in tally.reports}) > 1:
             tally = Tally([first._replace(fault=Fault.UNEVEN), *others])
         factor = self.size * first.unit / tally.denominator
-        return Pooled(tally, share.grads, factor, sum(report.squares for report in tally.reports))
+        return Pooled(tally, share.grads, factor, [report.squares for report in tally.reports])
 
     def shards(self, value: Scalar) -> list[float]:
         return [row[0] for row in gather(self._link, [value])]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ..backends.base import Backend, Blocks, Grads, Scalar
 from .gain import power_of_two
@@ -33,15 +33,18 @@ def scale(backend: Backend, grads: Grads | Blocks, factor: float) -> None:
 
 
 def measure(
-    backend: Backend, grads: Grads | Blocks, shards: Callable[[Scalar], list[float]], squares: float | None
+    backend: Backend,
+    grads: Grads | Blocks,
+    shards: Callable[[Scalar], list[float]],
+    known: Sequence[Scalar] | None,
 ) -> tuple[float, float]:
     """The norm of `grads` as they now are, and what they were divided by in order to measure it.
 
-    `shards` turns this rank's figure into that of each shard, and `squares` is the squared norm if it is
-    already known. The norm is NaN or infinite only if some value is.
+    `shards` turns this rank's figure into that of each shard, and `known` is the squared norm in parts, if
+    it has been measured. The norm is NaN or infinite only if some value is.
     """
     arithmetic = backend.gradients.arithmetic
-    squares = sum(shards(arithmetic.sum_squares(grads))) if squares is None else squares
+    squares = sum(shards(arithmetic.sum_squares(grads)) if known is None else backend.read(known))
     if _LEAST_TRUSTED < squares < math.inf or math.isnan(squares):
         return math.sqrt(squares), 1.0
     peaks = backend.read([arithmetic.peak(g) for g in grads if g is not None and 0 not in g.shape])

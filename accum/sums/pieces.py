@@ -62,6 +62,9 @@ class Batch:
         self._backend, self._replay = backend, backend.replay
         self._forward, self._pieces, self._loss = forward, pieces, loss
         self._form = Form(backend.scalars.is_tensor)
+        self._randoms: list[Callable[[], None]] = []  # the generators, as each piece found them
+        self._edges: dict[Hashable, list[int]] = {}  # where each piece's rows begin, in each output
+        self._last: Outputs = {}  # those of the latest piece, while their graph is unused
 
     def _outputs(self, piece: Any) -> Outputs:
         return self._form.take_apart(self._forward(piece))
@@ -120,75 +123,77 @@ class Batch:
 
     def run(self, sink: Sink, experience: Experience, drops: bool) -> tuple[dict[str, Tensor], bool]:
         """The terms, and whether their gradients are in `sink`: not if it `drops` one that is not finite."""
-        replay, count = self._replay, len(self._pieces)
-        if count == 1:
+        if len(self._pieces) == 1:
             terms = self._loss(self._form.put_together(self._outputs(self._pieces[0])))
             if kept := self._read([], sink, terms, drops)[1]:
                 self._push_own(sink, terms)
             return terms, kept
-
-        # The first pass: every piece's outputs, and while that works, its gradient too.
-        start, measures, tried = (
-            self._moment(),
-            sizes_of(self._pieces),
-            bool(sink.names) and experience.should_try(),
-        )
-        randoms, parts = [], []
-        guessed: list[Shares] = []
-        for index, piece in enumerate(self._pieces):
-            randoms.append(replay.random_state())
-            outputs = self._outputs(piece)
-            parts.append({key: replay.detach(output) for key, output in outputs.items()})
-            if tried and not index:
-                learnt = experience.measures
-                rows = {k: guess_rows(measures, t.shape[0], learnt.get(k)) for k, t in outputs.items()}
-            if (
-                tried
-                and len(guessed) == index
-                and (guess := self._guess(sink, parts[-1], index, rows)) is not None
-            ):
-                guessed.append(guess)
-                self._push(sink, outputs, guess)
-            del outputs
-        rows = {key: [part[key].shape[0] for part in parts] for key in parts[0]}
-        for key, found in rows.items():
-            fitting = [m for m, sizes in measures.items() if in_proportion(sizes, found[0]) == found]
-            if experience.measures.get(key) not in fitting:
-                experience.measures[key] = next(iter(fitting), None)
-
-        # The loss itself, and the verdict.
-        joined = {key: replay.join([part[key] for part in parts]) for key in rows}
-        del parts
+        start, tried = self._moment(), bool(sink.names) and experience.should_try()
+        joined, guessed = self._first_pass(sink, experience, tried)
         terms = self._loss(self._form.put_together(joined))
         true = self._shares(sink, terms, joined)
-        differences = self._differences(guessed, true) if len(guessed) == count else [1.0]
+        differences = self._differences(guessed, true) if len(guessed) == len(self._pieces) else [1.0]
         held, kept = self._read(differences, sink, terms, drops)
         if tried and kept:
             experience.note(held)
         if guessed and not (held and kept):
             sink.undo()
-        if not kept or not sink.names:
-            return terms, kept
-        self._push_own(sink, terms)
-        if held:
-            return terms, True
+        if kept and sink.names:
+            self._push_own(sink, terms)
+            if not held:
+                self._second_pass(sink, true, start)
+        return terms, kept
 
-        # The second pass.
-        end, edges = self._moment(), {key: [0, *accumulate(found)] for key, found in rows.items()}
-        start()
+    def _first_pass(self, sink: Sink, experience: Experience, trying: bool) -> tuple[Outputs, list[Shares]]:
+        """The joined outputs, and the shares that were guessed and back-propagated while that worked."""
+        replay, measures, learnt = self._replay, sizes_of(self._pieces), experience.measures
+        parts: list[Outputs] = []
+        guessed: list[Shares] = []
         for index, piece in enumerate(self._pieces):
-            randoms[index]()
-            own = {
+            self._last = {}
+            self._randoms.append(replay.random_state())
+            self._last = self._outputs(piece)
+            parts.append({key: replay.detach(output) for key, output in self._last.items()})
+            if trying and not index:
+                rows = {key: guess_rows(measures, t.shape[0], learnt.get(key)) for key, t in parts[0].items()}
+            guess = self._guess(sink, parts[-1], index, rows) if trying else None
+            trying = guess is not None
+            if guess is not None:
+                guessed.append(guess)
+                self._push(sink, self._last, guess)
+                self._last = {}
+        for key in parts[0]:
+            found = [part[key].shape[0] for part in parts]
+            self._edges[key] = [0, *accumulate(found)]
+            fitting = [name for name, sizes in measures.items() if in_proportion(sizes, found[0]) == found]
+            if learnt.get(key) not in fitting:
+                learnt[key] = next(iter(fitting), None)
+        return {key: replay.join([part[key] for part in parts]) for key in parts[0]}, guessed
+
+    def _second_pass(self, sink: Sink, true: Shares, start: Callable[[], object]) -> None:
+        def shares_of(index: int) -> Shares:
+            spans = {
+                k: (at[index], at[index + 1]) for k, at in self._edges.items() if at[index] < at[index + 1]
+            }
+            return {
                 name: {
-                    k: replay.rows(s, *edges[k][index : index + 2])
-                    for k, s in shares.items()
-                    if rows[k][index]
+                    key: self._replay.rows(share, *spans[key])
+                    for key, share in shares.items()
+                    if key in spans
                 }
                 for name, shares in true.items()
             }
-            self._push(sink, self._outputs(piece), own)
+
+        count, end = len(self._pieces), self._moment()
+        if self._last:
+            count -= 1
+            self._push(sink, self._last, shares_of(count))
+            self._last = {}
+        start()
+        for index, piece in enumerate(self._pieces[:count]):
+            self._randoms[index]()
+            self._push(sink, self._outputs(piece), shares_of(index))
         end()
-        return terms, True
 
     def _read(
         self, differences: Sequence[Scalar], sink: Sink, terms: dict[str, Tensor], drops: bool

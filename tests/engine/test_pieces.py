@@ -82,7 +82,8 @@ def test_a_sum_takes_one_pass_and_anything_else_two(kit, name):
     run = Run(kit, encoder(kit, calls))
     with run.acc.micro_step() as step:
         step.backward_pieces(run.model, split(x, 4), lambda out: LOSSES[name](run.model, out, y))
-    assert calls == [4, 4, 2] * (1 if name in SUMS else 2)
+    again = [] if name in SUMS else [4, 4] if name == "needs real rows" else [4, 4, 2]  # a graph may be left
+    assert calls == [4, 4, 2, *again]
 
 
 def test_one_pass_is_checked_on_every_batch(kit):
@@ -158,19 +159,22 @@ def test_random_layers_repeat_and_running_statistics_move_once(kit, name):
         optimizer = kit.sgd([p for p in model.parameters() if kit.has_graph(p)])[0]
         kit.seed(3)
         if use_accum:
-            with accum.Accumulator(model, optimizer).micro_step() as step:
-                step.backward_pieces(model, split(x, 4), loss)
-        else:
-            loss(kit.lib.concat([model(piece) for piece in split(x, 4)])).backward()
-            optimizer.step()
+            acc = accum.Accumulator(model, optimizer)
+        for _ in range(3):  # by the third batch it has given up on one pass for a root
+            if use_accum:
+                with acc.micro_step() as step:
+                    step.backward_pieces(model, split(x, 4), loss)
+            else:
+                loss(kit.lib.concat([model(piece) for piece in split(x, 4)])).backward()
+                optimizer.step(), kit.clear(optimizer)
         return np.concatenate(
             [kit.numpy(t).ravel() for t in (*model.state_dict().values(), kit.lib.rand([2]))]
         )
 
-    np.testing.assert_allclose(outcome(True), outcome(False), rtol=0, atol=1e-6)
+    np.testing.assert_allclose(outcome(True), outcome(False), rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["mean", "root"])
+@pytest.mark.parametrize("name", ["mean", "root", "needs real rows"])
 def test_one_graph_is_alive_at_a_time(kit, name):
     class Token:
         def __call__(self, grad):

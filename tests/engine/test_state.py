@@ -20,6 +20,7 @@ def through_disk(kit, state, folder):
     return kit.load(folder / "state")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_new_process_goes_on_bit_for_bit_from_every_micro_step(kit, ranks, tmp_path):
     for phase in ("save", "resume"):

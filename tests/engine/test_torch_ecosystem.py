@@ -1,4 +1,4 @@
-"""Optimizers and captured models that only PyTorch has. The CUDA tests skip without a GPU."""
+"""Optimizers and captured models that only PyTorch has. tests/gpu has the rest of the CUDA tests."""
 
 import contextlib
 import copy
@@ -48,6 +48,7 @@ def adam(params):
     return torch.optim.Adam(params, lr=0.01)
 
 
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this PyTorch has no Muon")
 def test_muon():
     assert compare(lambda params: torch.optim.Muon(params, lr=0.01)) < 1e-9
 
@@ -133,34 +134,9 @@ def test_a_factor_that_float32_cannot_hold_is_not_left_to_a_fused_adam(dtype, si
     assert seen == pytest.approx([clip], rel=tolerance, abs=0)
 
 
+@pytest.mark.slow
 def test_inductor():
     assert compare(adam, lambda model, _: torch.compile(model)) < 1e-9
-
-
-@needs_cuda
-def test_cuda_graphs():
-    assert compare(adam, lambda model, x: torch.cuda.make_graphed_callables(model, (x,)), "cuda") < 1e-9
-
-
-@needs_cuda
-def test_cuda_scaler():
-    scaler = torch.amp.GradScaler("cuda")
-    assert compare(adam, device="cuda", dtype=torch.float32, scaler=scaler, noise_scale=True) < 1e-3
-
-
-@needs_cuda
-def test_no_host_synchronisation_inside_a_cuda_window():
-    model = torch.nn.Linear(8, 1).cuda()
-    acc = accum.Accumulator(model, adam(model.parameters()), acc_freq=4, noise_scale=True)
-    x, weight = torch.randn(4, 8, device="cuda"), torch.tensor(4, device="cuda")
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        for w in (4, weight, 4):
-            with acc.micro_step() as step:
-                step.backward(model(x).square().mean(), w)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert acc.flush().weight == 12
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

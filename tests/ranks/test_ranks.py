@@ -4,6 +4,7 @@ import functools
 import json
 import sys
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
 import kits
@@ -15,6 +16,9 @@ from .worker import scenarios
 HERE = Path(__file__).parent
 LAUNCHES = [(name, ranks, f"common,{name}_only") for name in kits.INSTALLED for ranks in (2, 3)]
 LAUNCHES += [("paddle", 2, "with_fleet")] * ("paddle" in kits.INSTALLED)
+# The pretend device needs a PyTorch that lets Python register one.
+if "torch" in kits.INSTALLED and tuple(map(int, version("torch").split(".")[:2])) >= (2, 10):
+    LAUNCHES.append(("torch", 2, "on_pretend"))
 
 
 @functools.cache
@@ -45,6 +49,8 @@ def test_scenario(backend, ranks, suites, scenario):
     results, failure = outcome(backend, ranks, suites)
     assert len(results) == ranks, failure
     for rank, result in enumerate(results):
+        if result.get(scenario, "").startswith("skipped"):
+            pytest.skip(result[scenario])
         assert result.get(scenario) == "ok", f"rank {rank}: {result.get(scenario, failure)}"
 
 

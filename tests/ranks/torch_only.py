@@ -1,6 +1,7 @@
 """Scenarios for DDP's own reducer, FSDP2 and ZeRO."""
 
 import math
+import sys
 from functools import partial
 from unittest import mock
 
@@ -150,6 +151,8 @@ def check_zero_redundancy_optimizer(kit):
 def shard(model, **options):
     from torch.distributed.fsdp import fully_shard
 
+    if not hasattr(sys.modules["torch.cpu"].Stream, "record_event"):
+        pytest.skip("this PyTorch cannot run FSDP2 on the CPU")
     return fully_shard(model, **options)
 
 
@@ -216,29 +219,33 @@ def check_fsdp2_states_its_limits(kit):
                 step.backward(model(head))
 
 
-def check_what_overlap_and_fsdp2_cannot_do_is_refused_before_any_gradient_changes(kit):
+def refused(line, message, call):
+    with pytest.raises(accum.UsageError, match=message), line.acc.micro_step() as step:
+        call(step)
+
+
+def check_overlap_refuses_terms_and_reentrant_checkpointing_before_any_gradient_changes(kit):
     from torch.utils.checkpoint import checkpoint
 
-    def refused(line, message, call):
-        with pytest.raises(accum.UsageError, match=message), line.acc.micro_step() as step:
-            call(step)
-
     def checkpointed(reentrant):
-        return checkpoint(overlapped.model, kit.tensor(3).requires_grad_(), use_reentrant=reentrant)
+        return checkpoint(line.model, kit.tensor(3).requires_grad_(), use_reentrant=reentrant)
 
-    overlapped, sharded = (
-        Line(kit, wrap=kit.wrap, acc_freq=2, overlap=True),
-        Line(kit, 4, wrap=shard, acc_freq=2),
-    )
-    overlapped.push(1), sharded.push(1)
-    refused(overlapped, "overlap=True.*terms", lambda step: step.backward({"a": overlapped.loss(9)}))
-    refused(overlapped, "Reentrant activation checkpointing", lambda step: step.backward(checkpointed(True)))
-    refused(sharded, "FSDP2.*terms", lambda step: step.backward({"a": kit.tensor(1).requires_grad_()}))
-    refused(sharded, "FSDP2.*backward_pieces", lambda step: step.backward_pieces(abs, [1], abs))
-    with overlapped.acc.micro_step() as step:
+    line = Line(kit, wrap=kit.wrap, acc_freq=2, overlap=True)
+    line.push(1)
+    refused(line, "overlap=True.*terms", lambda step: step.backward({"a": line.loss(9)}))
+    refused(line, "Reentrant activation checkpointing", lambda step: step.backward(checkpointed(True)))
+    with line.acc.micro_step() as step:
         step.backward(checkpointed(False))
-    sharded.push(3)
-    assert overlapped.applied == sharded.applied == pytest.approx([2])
+    assert line.applied == pytest.approx([2])
+
+
+def check_fsdp2_refuses_terms_and_pieces_before_any_gradient_changes(kit):
+    line = Line(kit, 4, wrap=shard, acc_freq=2)
+    line.push(1)
+    refused(line, "FSDP2.*terms", lambda step: step.backward({"a": kit.tensor(1).requires_grad_()}))
+    refused(line, "FSDP2.*backward_pieces", lambda step: step.backward_pieces(abs, [1], abs))
+    line.push(3)
+    assert line.applied == pytest.approx([2])
 
 
 def check_fsdp2_sees_the_pass_of_the_plain_loop(kit):

@@ -10,6 +10,7 @@ import traceback
 from pathlib import Path
 
 import kits
+import pytest
 
 
 def scenarios(suite):
@@ -19,6 +20,8 @@ def scenarios(suite):
 
 if __name__ == "__main__":
     kit = kits.make(sys.argv[1])
+    if sys.argv[2] == "on_pretend":  # PyTorch must know the device before any backward pass
+        importlib.import_module("gpu.pretend")
     kit.start_ranks(**({"fleet": True} if sys.argv[2] == "with_fleet" else {}))
     results = {}
     for suite in sys.argv[2].split(","):
@@ -28,6 +31,8 @@ if __name__ == "__main__":
             try:
                 scenario(kit)
                 results[name] = "ok"
+            except pytest.skip.Exception as reason:
+                results[name] = f"skipped: {reason}"
             except BaseException:
                 results[name] = traceback.format_exc()
                 print(name, results[name], flush=True)

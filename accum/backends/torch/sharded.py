@@ -10,6 +10,8 @@ from ..base import Grads, Tensor
 from .gradients import TorchGradients
 from .model import TorchModel
 
+_DIVIDE_FACTOR = ("gradient_divide_factor", "reduce_scatter_reduce_op")  # the second in older versions
+
 
 def sharded_modules(model: Any) -> list[Any]:
     kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
@@ -54,7 +56,7 @@ class ShardedModel(TorchModel):
             elif param.device_mesh.get_group(0) is not self._group:
                 yield "FSDP2 reduces over its own mesh; use one mesh, and leave `group` out."
         for module in self._sharded:
-            if any(group.gradient_divide_factor is not None for group in _param_groups(module)):
+            if any(vars(g).get(name) is not None for g in _param_groups(module) for name in _DIVIDE_FACTOR):
                 yield "FSDP2's set_gradient_divide_factor is not supported; accum does the normalising."
         yield from super().refusals(False)
 
