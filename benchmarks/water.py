@@ -107,7 +107,7 @@ def train(name: str, data: Path) -> None:
     if wrapped:
         import accum.deepmd
 
-        accum.deepmd.wrap(trainer, acc_freq=BATCH, noise_scale=True)
+        accum.deepmd.wrap(trainer, acc_freq=BATCH, noise_scale=True, data_order="stock")
     trainer.run()
     Path("peak.json").write_text(json.dumps(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6))
 

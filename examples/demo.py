@@ -73,7 +73,7 @@ INPUT = {
 
 def on_both(command: str, out: Path) -> list[str]:
     """Run `accum --pt COMMAND` and `accum --pd COMMAND` side by side, and return what each printed."""
-    environment, running = {**os.environ, "OMP_NUM_THREADS": "1", "NUM_WORKERS": "0"}, []
+    environment, running = {**os.environ, "OMP_NUM_THREADS": "1"}, []
     for backend in BACKENDS:
         words = [sys.executable, "-m", "accum", f"--{backend}", command, "input.json", "--skip-neighbor-stat"]
         with (out / backend / f"{command}.log").open("w") as log:

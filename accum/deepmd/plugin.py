@@ -20,6 +20,7 @@ from typing import Any
 from dargs import Argument
 
 from .. import ConfigError
+from .data.reader import without_races
 from .input import checks, reading, settings
 from .internals import log, replaced, require
 from .run import building
@@ -101,7 +102,7 @@ def _hook_train(backend: type[Trainer], module: ModuleType) -> None:
                 raise SystemExit(2) from None
         reader = sys.modules[backend.input_module]
         require(reader, "j_loader", "training entry point")
-        with using(content), replaced(reader, j_loader=lambda _: content), backend.command():
+        with using(content), replaced(reader, j_loader=lambda _: content), backend.command(), without_races():
             return stock_train(*args, **kwargs)
 
     vars(module)["train"] = train

@@ -1,10 +1,11 @@
 import importlib.util
+import multiprocessing
 import os
 from pathlib import Path
 
 import pytest
 
-# Each of a loader's workers walks the frames by itself, so four batches would not be the four frames.
+# Most runs are too short to repay a fork. The fixture `workers` gives a test users' default, or any other.
 os.environ["NUM_WORKERS"] = "0"
 os.environ["DP_INTRA_OP_PARALLELISM_THREADS"] = os.environ["DP_INTER_OP_PARALLELISM_THREADS"] = "1"
 
@@ -24,7 +25,7 @@ def bench(backend, tmp_path):
     return Bench(backend, tmp_path)
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def shared():
     """The folder with the real data and its inputs."""
     folder = Path(__file__).parents[3] / "shared"
@@ -32,3 +33,30 @@ def shared():
         assert not os.environ.get("CI"), f"CI needs the real data in {folder}"
         pytest.skip("the real data (../shared/data) is absent")
     return folder
+
+
+@pytest.fixture
+def workers(monkeypatch):
+    """A function that sets NUM_WORKERS for accum and for new processes. None is what users have."""
+    for backend in ("pt", "pd", "pt_expt"):  # stock reads it once, and keeps this file's
+        importlib.import_module(f"deepmd.{backend}.utils.env")
+
+    def choose(count):
+        monkeypatch.setenv("NUM_WORKERS", str(count))
+        if count is None:
+            monkeypatch.delenv("NUM_WORKERS")
+
+    return choose
+
+
+@pytest.fixture
+def children():
+    """A function that lists the living processes which this test has started."""
+    before = set(multiprocessing.active_children())
+    return lambda: [child for child in multiprocessing.active_children() if child not in before]
+
+
+@pytest.fixture
+def recorded(workers, monkeypatch):
+    """Has accum note the frames that it trains on, for `Job.frames`."""
+    monkeypatch.setenv("SAMPLER_RECORD", "1")

@@ -6,9 +6,11 @@ one hold the same frames, and both runs start from one checkpoint.
 
 import contextlib
 import copy
+import importlib
 import itertools
 import json
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,7 @@ import numpy as np
 from . import lookups, systems
 
 UPDATES = 4
+STOCK_ORDER = {"training": {"accum": {"data_order": "stock"}}}
 FLOAT64 = {"precision": "float64", "seed": 1}
 SE_A = {"type": "se_e2_a", "sel": [3, 4], "rcut_smth": 0.5, "rcut": 3.5, "neuron": [3, 6], "axis_neuron": 2}
 SE_A["type_one_side"] = True  # without it, stock gives NaN on Paddle
@@ -146,6 +149,8 @@ def call(program, backend, arguments, folder, false_device=True):
     import deepmd.utils.random
 
     import accum.cli
+    from accum.deepmd.data.reader import without_races
+    from accum.deepmd.trainers.prefetch import stopped_afterwards
 
     lookups.remember()
     if backend == "pd":
@@ -153,10 +158,24 @@ def call(program, backend, arguments, folder, false_device=True):
 
         paddle.utils.unique_name.switch()
     deepmd.utils.random.seed(1)  # pt_expt does not seed it
-    with inside(folder), false_default_device(false_device and backend):
+    with inside(folder), false_default_device(false_device and backend), contextlib.ExitStack() as stack:
+        if program == "dp":  # the race in stock's readers must fail neither the reference nor a later test
+            stack.enter_context(without_races())
+            stack.enter_context(stopped_afterwards())
         return {"dp": deepmd.main.main, "accum": accum.cli.main}[program](
             [f"--{backend}", *map(str, arguments)]
         )
+
+
+def build(job, *flags):
+    """A trainer, as a script would make it."""
+    lookups.remember()
+    entry = importlib.import_module(f"deepmd.{job.backend.replace('-', '_')}.entrypoints.main")
+    from deepmd.utils.argcheck import normalize
+    from deepmd.utils.compat import update_deepmd_input
+
+    config = update_deepmd_input(json.loads((job.folder / "input.json").read_text()), warning=False)
+    return entry.get_trainer(normalize(config), *map(str, flags))
 
 
 def load(path):
@@ -204,6 +223,12 @@ class Job:
     def journal(self, key=None):
         records = [json.loads(line) for line in (self.folder / "accum.jsonl").read_text().splitlines()]
         return records if key is None else [record[key] for record in records]
+
+    def frames(self, ranks=1):
+        """What SAMPLER_RECORD made it note: the `(system, frames)` of each batch, in the run's order."""
+        files = [(self.folder / f"Sample_rank_{rank}.txt").read_text() for rank in range(ranks)]
+        lines = [re.findall(r"system(\d+)  frame(.*)", text) for text in files]
+        return [(int(s), json.loads(f)) for turn in zip(*lines, strict=True) for s, f in turn]
 
     def log(self):
         return (self.folder / "log.txt").read_text()

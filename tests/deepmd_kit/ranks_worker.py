@@ -1,5 +1,6 @@
 """Runs the jobs listed in jobs.json one after another, on the ranks of one launch."""
 
+import importlib
 import json
 import os
 import signal
@@ -20,11 +21,18 @@ if torch := kit.name == "torch":
     kit.start_ranks()
     mock.patch.multiple(kit.dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT).start()
 else:
-    kit.start_ranks(fleet=True)
+    kit.start_ranks(fleet=os.environ["PADDLE_TRAINERS_NUM"] == "2")
     mock.patch("paddle.distributed.fleet.init").start()
+    if kit.size > 2:  # where fleet.init often fails to start on the CPU
+        plain = {"distributed_model": kit.wrap, "distributed_optimizer": lambda optimizer: optimizer}
+        mock.patch.multiple("paddle.distributed.fleet", **plain).start()
+
+for backend in {job["backend"].replace("-", "_") for job in jobs}:
+    importlib.import_module(f"deepmd.{backend}.utils.env")  # stock reads NUM_WORKERS once
 
 for job in jobs:
     loops, forwards = [], []
+    os.environ["NUM_WORKERS"] = str(job.get("workers", 0))
 
     def train(self, span, *rest, real=Loop.train, job=job, loops=loops):
         loops.append(self)
@@ -43,7 +51,9 @@ for job in jobs:
 
     with mock.patch.object(Loop, "train", train), mock.patch.object(Trainer, "forward", forward):
         try:
-            status = call("accum", job["backend"], job["arguments"], job["folder"], job["false_device"])
+            status = call(
+                "accum", job["backend"], job["arguments"], job["folder"], job.get("false_device", True)
+            )
         except SystemExit as stop:
             status = stop.code
     replica = np.concatenate([kit.numpy(p).ravel() for p in loops[0].trainer.inner.parameters()])

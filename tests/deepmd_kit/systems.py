@@ -1,5 +1,7 @@
 """Tiny data sets, in DeePMD-kit's formats. Labels are random: only equality between runs is tested."""
 
+from pathlib import Path
+
 import numpy as np
 
 ATOMS = 6
@@ -44,12 +46,31 @@ def write(folder, values, types=TYPES):
     return str(folder)
 
 
+def add_set(system, values):
+    folder = Path(system) / f"set.{len(list(Path(system).glob('set.*'))):03d}"
+    folder.mkdir()
+    for name, value in values.items():
+        np.save(folder / f"{name}.npy", value)
+    return system
+
+
+def hdf5(path, *folders):
+    import h5py
+
+    with h5py.File(path, "w") as file:
+        for folder in map(Path, folders):
+            file[f"{folder.name}/type.raw"] = np.loadtxt(folder / "type.raw", int)
+            for array in folder.glob("set.*/*.npy"):
+                file[str(array.relative_to(folder.parent))] = np.load(array)
+    return str(path)
+
+
 def padded(folder, sizes=(6, 3, 5, 2)):
     types = np.array([[t if i < n else -1 for i, t in enumerate([0, 1, 1, 0, 1, 1])] for n in sizes])
     return write(folder, frames(len(sizes)), types)
 
 
-def lmdb(path, sizes=(6, 6, 6, 6)):
+def lmdb(path, sizes=(6, 6, 6, 6), without_forces=(), **metadata):
     import lmdb
     import msgpack
 
@@ -67,6 +88,8 @@ def lmdb(path, sizes=(6, 6, 6, 6)):
                 "atom_types": array(TYPES[:n]),
                 "atom_numbs": np.bincount(TYPES[:n], minlength=2).tolist(),
             }
+            if i in without_forces:
+                del frame["forces"]
             txn.put(f"{i:012d}".encode(), msgpack.packb(frame))
         meta = {
             "nframes": len(sizes),
@@ -74,5 +97,5 @@ def lmdb(path, sizes=(6, 6, 6, 6)):
             "type_map": ["A", "B"],
             "frame_nlocs": list(sizes),
         }
-        txn.put(b"__metadata__", msgpack.packb({**meta, "system_info": {"natoms": [2, 4]}}))
+        txn.put(b"__metadata__", msgpack.packb({**meta, **metadata, "system_info": {"natoms": [2, 4]}}))
     return str(path)

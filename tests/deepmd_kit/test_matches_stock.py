@@ -9,6 +9,7 @@ from .jobs import (
     DPA2,
     DPA3,
     FLOAT64,
+    STOCK_ORDER,
     UPDATES,
     by_micro_batches,
     by_updates,
@@ -42,10 +43,10 @@ def test_the_default_unit_with_validation_and_saving(bench, clip, tolerance):
     )
 
 
-def test_acc_freq_1_is_stock_from_scratch(bench):
+def test_acc_freq_1_in_stocks_order_is_stock_from_scratch(bench):
     # On Paddle two threads draw from one generator, so stock's order of batches varies from run to run.
     with_validation(bench).change(training(4 if bench.backend == "pd" else 2, numb_steps=5))
-    stock, ours = bench.job().run("dp"), bench.job().run("accum")
+    stock, ours = bench.job().run("dp"), bench.job(STOCK_ORDER).run("accum")
     ours.assert_matches(stock, 1e-12)
     assert (ours.folder / "lcurve.out").read_text() == (stock.folder / "lcurve.out").read_text()
     assert ours.saved() == stock.saved()
@@ -131,7 +132,7 @@ def test_dpa4_with_a_loss_that_draws_noise(bench):
         "fitting_net": {"neuron": [4], **FLOAT64},
     }
     bench.change({"model": model, "loss": {"type": "dens"}}, training(numb_steps=2))
-    bench.accum().assert_matches(bench.stock())
+    bench.accum(STOCK_ORDER).assert_matches(bench.stock())
 
 
 @cases(SUMMING)
@@ -250,8 +251,10 @@ def test_init_frz_model_and_a_subcommand_that_passes_through(bench):
 
 def test_multi_task_at_acc_freq_1_is_stock(bench):
     bench.change(training(numb_steps=6))
-    stock, ours = (bench.job(transform=multi_task).run(program) for program in ("dp", "accum"))
+    stock = bench.job(transform=multi_task).run("dp")
+    ours = bench.job(STOCK_ORDER, transform=multi_task).run("accum")
     ours.assert_matches(stock)
+    assert (ours.folder / "lcurve.out").read_text() == (stock.folder / "lcurve.out").read_text()
 
 
 @pytest.mark.parametrize("unit", ["micro_batch", "update"])

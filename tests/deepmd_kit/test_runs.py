@@ -1,6 +1,5 @@
 """Restarts, failures, ramps, the journal, and the ways into accum."""
 
-import importlib
 import json
 import math
 import os
@@ -22,7 +21,7 @@ from accum.deepmd.run.plan import Plan
 from accum.deepmd.trainers import Trainer
 
 from . import systems
-from .jobs import Job, by_micro_batches, by_updates, call, inside, load, only, training
+from .jobs import STOCK_ORDER, Job, build, by_micro_batches, by_updates, call, inside, load, only, training
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
@@ -80,12 +79,15 @@ def test_stock_restarts_from_ours_and_another_unit_is_refused(bench, capsys):
 
 
 @only("pt", "pd")
-def test_checkpoint_and_journal_format_1_open(bench):
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_format_of_checkpoint_and_journal_opens(bench, version):
     """Written at position 8 of `by_micro_batches(save_freq=8, disp_freq=4)`."""
     job = bench.job(by_micro_batches(disp_freq=4))
     shutil.copy(FIXTURES / "journal-format-1.jsonl", job.folder / "accum.jsonl")
-    job.run("accum", "--restart", FIXTURES / f"checkpoint-format-1.{bench.backend}")
+    job.run("accum", "--restart", FIXTURES / f"checkpoint-format-{version}.{bench.backend}")
     assert job.journal("micro_steps") == [4, 8, 12, 16]
+    assert "goes on from batch 8" in job.log() and "have changed" not in job.log()
+    assert ("not trained in this order" in job.log()) == (version == 1)
 
 
 def poisoned(bench):
@@ -109,16 +111,6 @@ def test_skip_uses_up_the_schedule_and_drop_keeps_the_rest(bench):
     dropped = bench.accum(by_updates(nonfinite="drop"))
     clean = {name: np.delete(value, 1, axis=0) for name, value in systems.frames().items()}
     dropped.assert_matches(bench.use(systems.write(bench.folder / "clean", clean)).stock(training(3)))
-
-
-def build(job, *flags):
-    """A trainer, as a script would make it."""
-    entry = importlib.import_module(f"deepmd.{job.backend.replace('-', '_')}.entrypoints.main")
-    from deepmd.utils.argcheck import normalize
-    from deepmd.utils.compat import update_deepmd_input
-
-    config = update_deepmd_input(json.loads((job.folder / "input.json").read_text()), warning=False)
-    return entry.get_trainer(normalize(config), *map(str, flags))
 
 
 def test_wrap(bench):
@@ -196,9 +188,9 @@ def test_a_kill_during_a_save_leaves_the_previous_checkpoint(bench):
     job.run("accum", "--restart", "model.ckpt").assert_matches(bench.stock())
 
 
-@only("pt", "pt-expt")
-def test_sigterm_to_every_process_finishes_the_window_and_saves(bench):
-    job = bench.job(by_micro_batches(numb_steps=10**6, save_freq=10**6))
+@pytest.mark.parametrize(("backend", "order"), [("pt", STOCK_ORDER), ("pd", {}), ("pt-expt", {})])
+def test_sigterm_to_every_process_finishes_the_window_and_saves(bench, order):
+    job = bench.job(by_micro_batches(numb_steps=10**6, save_freq=10**6), order)
     command = [sys.executable, "-m", "accum", f"--{bench.backend}", *job.arguments()]
     with launch.started(command, job.folder, NUM_WORKERS="2") as process:
         deadline = time.monotonic() + 200

@@ -12,7 +12,17 @@ import pytest
 from . import systems
 from .jobs import DPA1, SE_A, Bench, Job, by_micro_batches, by_updates, descriptor, multi_task, training
 
-AS_STOCK = ["micro-batches", "updates", "restart", "global", "max_atoms", "auto", "uneven", "frames"]
+AS_STOCK = [
+    "micro-batches",
+    "updates",
+    "restart",
+    "stock-order",
+    "global",
+    "max_atoms",
+    "auto",
+    "uneven",
+    "frames",
+]
 SHARDED = [f"zero-{stage}{again}" for stage in (1, 2, 3) for again in ("", "-restart")]
 OTHERS = ["sigterm", "multi-task", "neighbours"]
 
@@ -25,8 +35,7 @@ class Case(NamedTuple):
 
 def queue_jobs(bench):
     """The cases by name, and what the ranks are to run."""
-    # pt and pd deal two of the four frames to each rank. pt_expt gives each rank all four.
-    own = 4 if bench.backend == "pt-expt" else 2
+    own = 2  # of the four frames
     bench.change(training(validation_data={"systems": bench.data, "batch_size": 1}, gradient_max_norm=0.5))
     stock, one_rank = bench.stock(), bench.accum(by_updates(), training(save_freq=2))
     cases, entries = {}, []
@@ -41,6 +50,8 @@ def queue_jobs(bench):
     add("micro-batches", bench.job(by_micro_batches(own)))
     add("updates", bench.job(by_updates(own), training(save_freq=2)))
     add("restart", bench.job(by_updates(own)), ("--restart", one_rank.checkpoint(2)))
+    # Stock's pt and pd deal two of the frames to each rank, and its pt_expt gives each rank all four.
+    add("stock-order", bench.job(by_updates(4 if bench.backend == "pt-expt" else own, data_order="stock")))
     add("global", bench.job(by_updates(1, global_acc_freq=2 * own)))
     add("max_atoms", bench.job(training(own, accum={"max_atoms": 6})))
     add("auto", bench.job(by_updates(2, own, max_atoms="auto")), fault="memory")
@@ -112,6 +123,11 @@ def test_the_replicas_agree_with_each_other_and_with_stock(case, name):
 @each(["micro-batches"])
 def test_training_errors_are_pooled_over_the_ranks(case):
     np.testing.assert_allclose(case.job.lcurve()[:, 2::2], case.expected.lcurve()[:, 2::2], rtol=0.011)
+
+
+@each(["stock-order"])
+def test_stocks_order_warns_that_it_repeats_frames(case):
+    assert "in stock's order of frames" in case.job.log()
 
 
 @each(["uneven", "auto"])

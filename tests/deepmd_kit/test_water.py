@@ -24,7 +24,10 @@ def water(shared):
 @pytest.mark.parametrize(
     ("backend", "ranks", "source"), [("pd", 2, None), ("pd", 1, "git"), ("pt", 1, "wheel"), ("pt", 2, None)]
 )
-def test_water_trains_and_stock_accepts_the_result(shared, install, backend, ranks, source, tmp_path):
+def test_water_trains_and_stock_accepts_the_result(
+    shared, install, workers, backend, ranks, source, tmp_path
+):
+    workers(None)
     job, script, env = Job(backend, tmp_path / "run", water(shared)), SCRIPTS / "accum", dict(FAST_MALLOC)
     if source:
         env["PYTHONPATH"] = str(site := install(source))

@@ -1,1 +1,1 @@
-"""Batches: what they hold, and how they are cut."""
+"""Batches: their order, how they are read, and how they are cut."""

@@ -6,10 +6,23 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 
+class Frame(NamedTuple):
+    system: int
+    path: str
+    number: int
+    """Counted from 0 through the system's sets."""
+    atoms: int
+    """With any padding that is stored."""
+
+
 class Batch(NamedTuple):
     task: str
     inputs: dict[str, Any]
     labels: dict[str, Any]
+    source: tuple[Frame, ...] = ()
+    """Its frames, unless a loader of stock's read them and does not say which."""
+    seed: int | None = None
+    """For whatever its pass draws at random."""
 
     @property
     def frames(self) -> int:
@@ -39,8 +52,10 @@ def split(batch: Batch, max_atoms: int | None) -> Iterator[Batch]:
     frames = batch.frames
     size = frames if max_atoms is None else frames_per_piece(batch.width, max_atoms)
     if size >= frames:
-        yield Batch(batch.task, dict(batch.inputs), dict(batch.labels))
+        yield batch._replace(inputs=dict(batch.inputs), labels=dict(batch.labels))
         return
     for start in range(0, frames, size):
         inputs, labels = (cut(part, frames, start, start + size) for part in (batch.inputs, batch.labels))
-        yield Batch(batch.task, inputs, labels)
+        yield Batch(
+            batch.task, inputs, labels, batch.source[start : start + size], None if start else batch.seed
+        )

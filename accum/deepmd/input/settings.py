@@ -31,13 +31,16 @@ def _is_ramp(ramp: Mapping[Any, Any]) -> bool:
 
 
 def arguments() -> list[Argument]:
-    units, weights = ("micro_batch", "update"), ("equal", "frames")
+    units, weights, orders = ("micro_batch", "update"), ("equal", "frames"), ("global", "stock")
     return [
         key("step_unit", str, units[0], units.__contains__, '"micro_batch" or "update"',
             "What `numb_steps`, `decay_steps`, warm-up, `disp_freq`, `save_freq`, `lcurve.out` and "
             "checkpoint names count: `micro_batch` or `update`."),
         key("weight", str, weights[0], weights.__contains__, '"equal" or "frames"',
             "`equal`: `acc_freq = K` behaves as K times the GPUs. `frames`: as one batch of all the frames."),
+        key("data_order", str, orders[0], orders.__contains__, '"global" or "stock"',
+            "`global`: one sequence of batches, the same on any ranks and through any restart. "
+            "`stock`: DeePMD-kit's own loaders."),
         key("global_acc_freq", [int, type(None)], None, is_count, "an integer >= 1",
             "Batches an update over all ranks, in place of `acc_freq`. Needs `step_unit: update`."),
         key("max_atoms", [int, str, type(None)], None, lambda v: v == "auto" or is_count(v),
@@ -68,6 +71,7 @@ class Settings:
     max_grad_norm: float | None
     step_unit: str
     weight: str
+    data_order: str
     global_acc_freq: int | None
     max_atoms: int | str | None
     ramp: dict[int, int]

@@ -2,25 +2,39 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from ..data.batch import cut, frames_per_piece
+from ..data.order import Source
 from ..input.settings import Settings, counts_epochs
 from ..internals import replaced
 from ..trainers import Trainer
 
 
 def _with_epochs_in_units(training: dict[str, Any], batches: float) -> dict[str, Any]:
-    """`training`, such that stock's count of batches for the epochs counts units of `batches`."""
+    """`training`, such that stock's count of a rank's batches for the epochs counts units of `batches`."""
     shrink = (1 - 1e-12) / batches  # stock rounds up, so a whole number must not come out just above
     if training.get("numb_epoch"):
         return {**training, "numb_epoch": training["numb_epoch"] * shrink}
-    return {
-        **training,
-        "num_epoch_dict": {task: n * shrink for task, n in training["num_epoch_dict"].items()},
-    }
+    epochs = {task: n * shrink for task, n in training["num_epoch_dict"].items()}
+    return {**training, "num_epoch_dict": epochs}
+
+
+def _with_epochs_counted(
+    training: dict[str, Any], sources: dict[str, Source], batches: int
+) -> dict[str, Any]:
+    """The same from the whole data. Stock counts a rank's shards, and so depends on the number of ranks."""
+    from deepmd.dpmodel.utils.training_utils import resolve_model_prob_from_epochs
+
+    epochs = training.get("num_epoch_dict") or dict.fromkeys(sources, training["numb_epoch"])
+    lengths = [source.epoch for source in sources.values()]
+    shares, total, _ = resolve_model_prob_from_epochs(list(sources), epochs, lengths)
+    rest = {name: value for name, value in training.items() if name not in ("numb_epoch", "num_epoch_dict")}
+    shares = dict(zip(sources, shares.tolist(), strict=True))
+    return {**rest, "numb_steps": math.ceil(total / batches), "model_prob": shares}
 
 
 def _cut_samples(samples: list[dict[str, Any]], max_atoms: int) -> list[dict[str, Any]]:
@@ -41,11 +55,32 @@ def constructing(backend: type[Trainer], stock: Any, call: dict[str, Any], wante
     if not wanted:
         yield
         return
-    settings, module = Settings.of(training), backend.module("train.training")
+    settings, module, framework = (
+        Settings.of(training),
+        backend.module("train.training"),
+        backend.framework_type(),
+    )
+    origin.choose_seed(framework)
+    tasks = call["config"]["model"].get("model_dict")
+    data = (
+        {task: call["training_data"][task] for task in tasks} if tasks else {"Default": call["training_data"]}
+    )
+    sources = {
+        task: source
+        for task in (data if settings.data_order == "global" else ())
+        if (source := backend.source(data[task], origin.section(task, training=True)))
+    }
+    origin.ordered = len(sources) == len(data)
     if counts_epochs(training):
-        origin.epoch_batches = batches = settings.batches_per_epoch_unit(backend.framework_type().ranks())
-        call["config"] = {**call["config"], "training": _with_epochs_in_units(training, batches)}
-    with backend.constructing(), ExitStack() as stack:
+        origin.epoch_batches = batches = settings.batches_per_epoch_unit(framework.ranks())
+        if origin.ordered:
+            training = _with_epochs_counted(training, sources, round(batches * framework.ranks()))
+        else:
+            training = _with_epochs_in_units(training, batches)
+        call["config"] = {**call["config"], "training": training}
+    with backend.constructing(origin), ExitStack() as stack:
+        for task, source in sources.items() if origin.ordered else ():
+            backend.order_statistics(data[task], source, origin)
         if settings.max_atoms is not None:
             # The statistics take several batches of a system at once, which would set the peak of memory.
             sample, size = module.make_stat_input, settings.max_atoms

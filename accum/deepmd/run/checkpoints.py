@@ -14,17 +14,25 @@ from ..internals import log
 from ..trainers import Trainer
 
 KEY = "accum"
-FORMAT = 1
+FORMAT = 2
 
 
-def resume_point(trainer: Trainer, step_unit: str) -> tuple[int, dict[str, Any] | None]:
-    """The position at which training goes on, and accum's own part of the checkpoint if it has one."""
+def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
+    """It has no place in the order of frames, and its counters are inside the accumulator's state."""
+    return {
+        **saved,
+        "counters": {field.name: saved["state"]["counters"][field.name] for field in fields(Counters)},
+    }
+
+
+def resume_point(trainer: Trainer, step_unit: str) -> tuple[int, dict[str, Any]]:
+    """The position at which training goes on, and accum's own part of the checkpoint, which may be empty."""
     if not trainer.stock.restart_training:
-        return 0, None
+        return 0, {}
     path = trainer.origin.restart
     checkpoint = trainer.framework.load(path) if path else {}
     if (saved := checkpoint.get(KEY)) is None:
-        return trainer.stock_position(checkpoint), None
+        return trainer.stock_position(checkpoint), {}
     if saved["format"] > FORMAT:
         raise ConfigError(f"{path} was written by a newer accum (format {saved['format']}). Upgrade it.")
     if saved["step_unit"] != step_unit:
@@ -32,7 +40,7 @@ def resume_point(trainer: Trainer, step_unit: str) -> tuple[int, dict[str, Any] 
             f"{path} counts in {saved['step_unit']!r}, but training.accum.step_unit is {step_unit!r}. "
             "Set it back, or start a new schedule with --init-model."
         )
-    return int(saved["position"]), saved
+    return int(saved["position"]), _from_format_1(saved) if saved["format"] == 1 else saved
 
 
 def restore(acc: Accumulator, saved: dict[str, Any]) -> None:
@@ -40,9 +48,7 @@ def restore(acc: Accumulator, saved: dict[str, Any]) -> None:
         acc.load_state_dict(saved["state"])
     except ConfigError as error:  # as when --force-load has changed the model; the counters hold regardless
         log.warning("accum: taking only the counters from the checkpoint. %s", error)
-        acc.load_state_dict(
-            Counters(**{f.name: saved["state"]["counters"][f.name] for f in fields(Counters)})
-        )
+        acc.load_state_dict(Counters(**saved["counters"]))
 
 
 def write(trainer: Trainer, checkpoint: dict[str, Any], path: Path, addition: dict[str, Any]) -> None:

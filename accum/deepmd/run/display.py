@@ -14,6 +14,7 @@ from ..internals import log
 from ..trainers import Trainer
 from . import metrics
 from .driver import Driver
+from .feeds import Feed
 from .plan import Plan, Span
 
 
@@ -35,11 +36,14 @@ class _Mean:
 class Display:
     """Open until `stack` closes."""
 
-    def __init__(self, trainer: Trainer, driver: Driver, plan: Plan, start: int, stack: ExitStack) -> None:
+    def __init__(
+        self, trainer: Trainer, driver: Driver, feed: Feed, plan: Plan, start: int, stack: ExitStack
+    ) -> None:
         from deepmd.dpmodel.train.timing import TrainingTimer
 
         stock = trainer.stock
         self._trainer, self._driver, self._settings = trainer, driver, plan.settings
+        self._feed = feed
         self._timer = TrainingTimer(start_step=start, num_steps=plan.end, disp_freq=stock.disp_freq)
         self._averages = getattr(stock, "disp_avg", False)
         self._trained: dict[str, _Mean] = defaultdict(_Mean)  # since the last row
@@ -100,15 +104,15 @@ class Display:
         from deepmd.loggers.training import format_training_message, format_training_message_per_task
 
         trainer, trained, valid = self._trainer, {}, {}
+        turn = position // max(trainer.stock.disp_freq, 1)
         trainer.wrapper.eval()
         with self._driver.acc.paused():
             for task in trainer.tasks:
                 mean = _Mean()
-                if task not in self._trained and (batch := trainer.fetch(task, training=True)):
+                if task not in self._trained and (batch := self._feed.sample(task, turn)):
                     self._trained[task].add(self._driver.evaluate(batch, rate))
-                for _ in range(trainer.validation_batches(task)):
-                    if batch := trainer.fetch(task, training=False):
-                        mean.add(self._driver.evaluate(batch, rate), trainer.validation_weight(batch))
+                for batch in self._feed.validation(task, turn):
+                    mean.add(self._driver.evaluate(batch, rate), trainer.validation_weight(batch))
                 valid[task] = mean.errors()
                 trained[task] = self._trained[task].errors() or dict.fromkeys(valid[task], math.nan)
         trainer.wrapper.train()

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from ... import Accumulator, ConfigError, Counters, Update
 from .. import signals
+from ..data.batch import Batch
 from ..input.settings import Settings
 from ..internals import log
 from ..trainers import Trainer, backend_of
 from . import checkpoints, reporting
 from .display import Display
 from .driver import Driver
+from .feeds import feed_for
 from .journal import Journal
 from .plan import Plan, Span
 
@@ -32,6 +35,11 @@ def attach(stock: Any, acc_freq: Any, keys: dict[str, Any]) -> Accumulator:
             "The trainer has already turned numb_epoch into a number of batches. To count updates, give "
             "numb_steps, or put acc_freq and training.accum into the input before building the trainer."
         )
+    if trainer.origin.ordered and settings.data_order == "stock":
+        raise ConfigError(
+            'The trainer was built for data_order "global". Put "data_order": "stock" into the input\'s '
+            "training.accum before building it."
+        )
     loop = Loop(trainer, settings)
     trainer.origin.run = loop.run
     return loop.acc
@@ -42,11 +50,16 @@ class Loop:
         self.trainer, self.settings = trainer, settings
         self.position, saved = checkpoints.resume_point(trainer, settings.step_unit)
         self.plan = Plan(settings, trainer.stock.num_steps, trainer.rank, trainer.ranks)
+        trainer.origin.seed = int(saved.get("seed", trainer.origin.seed))
+        trainer.origin.choose_seed(trainer.framework)  # the input's comes first
+        self._saved = saved
+        self._batches = int(saved.get("batches", self.plan.batches_before(self.position)))
+        """The number of the next batch, over all ranks."""
         self._journal = Journal(trainer.stock.disp_file, settings.step_unit, settings.max_grad_norm)
         self._driver = Driver(trainer, settings, self._after_update)
         self._show_gradients: Callable[[Update], None] = lambda _: None
         self.acc = self._driver.acc
-        if saved is None:
+        if not saved:
             self.acc.load_state_dict(Counters(updates=self.plan.windows(0, 0, self.position)[0]))
         else:
             checkpoints.restore(self.acc, saved)
@@ -59,6 +72,7 @@ class Loop:
 
     def run(self) -> None:
         trainer, stock, end = self.trainer, self.trainer.stock, self.plan.end
+        self._feed = feed_for(trainer, self.settings)  # only now: a script may set a loader after `wrap`
         windows = self.plan.windows(self.position, self._index, end)[0]
         with ExitStack() as stack:
             stack.callback(trainer.close)
@@ -66,20 +80,20 @@ class Loop:
                 self._announce()
             sigterm = stack.enter_context(signals.noting_sigterm())
             stack.enter_context(reporting.engine_log())
-            stack.enter_context(
-                trainer.loading(even=not (self.settings.global_acc_freq or 0) % trainer.ranks)
-            )
+            stack.enter_context(self._feed.reading())
             stack.enter_context(trainer.updating())
             stack.enter_context(trainer.saving_through(self._write_checkpoint))
-            display = Display(trainer, self._driver, self.plan, self.position, stack)
+            display = Display(trainer, self._driver, self._feed, self.plan, self.position, stack)
             profile = stack.enter_context(trainer.profiling(windows))
             bar = reporting.progress(self._index + windows, self._index, "update", trainer.rank == 0)
             advance_bar, rate = stack.enter_context(bar), 0.0
+            note_frames = stack.enter_context(reporting.frame_record(trainer.rank))
             trainer.wrapper.train()
-            while self.position < end:
+            for window in self._feed.windows(self.plan.numbers(self.position, self._index, self._batches)):
                 profile()
                 span = self.plan.span(self.position, self._index)
-                self.train(span, display)
+                note_frames(span.start, window)
+                self.train(span, window, display)
                 advance_bar()
                 rate = trainer.rate(span.start) * self.settings.lr_scale
                 trainer.validate_fully(span.start, span.stop, rate)
@@ -98,17 +112,19 @@ class Loop:
 
     def _announce(self) -> None:
         log.info(reporting.startup_line(self.trainer, self.plan, self.position, self._index))
+        reporting.report_order(
+            self.trainer, self._feed.fingerprint, self._saved, self.position, self._batches
+        )
         if self.trainer.stock.display_in_training and (redone := self._journal.start(self.position)):
             log.info("accum: dropped %d lines from after the checkpoint in %s.", redone, self._journal.path)
 
-    def train(self, span: Span, display: Display) -> None:
+    def train(self, span: Span, window: list[Batch], display: Display) -> None:
         """One window, at the rate of its first position."""
         trainer, rate = self.trainer, self.trainer.rate(span.start)
-        window = [trainer.next_batch(trainer.draw_task()) for _ in range(span.batches)]
         self._show_gradients = lambda update: display.gradients(span, window[-1].task, update)
         trainer.set_rate(rate)
         update = self._driver.run(window, rate)
-        self.position = span.stop
+        self.position, self._batches = span.stop, self._batches + self.plan.total(span)
         self._journal.count(update)
         if trainer.rank == 0 and display.due(span):
             self._record(span, update)
@@ -134,6 +150,10 @@ class Loop:
             "step_unit": self.settings.step_unit,
             "clipped": self._journal.clipped,
             "applied": self._journal.applied,
+            "batches": self._batches,
+            "seed": self.trainer.origin.seed,
+            "data": self._feed.fingerprint,
+            "counters": asdict(self.acc.counters),
             "state": self.acc.state_dict(),
         }
         checkpoints.write(self.trainer, checkpoint, Path(path), addition)

@@ -6,7 +6,9 @@ windows before it, skipped ones too, so the whole run is known at start-up.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 from ..input.settings import Settings
@@ -46,6 +48,24 @@ class Plan:
             return Span(position, position + 1, batches)
         batches = max(1, min(batches, self.end - position))
         return Span(position, position + batches, batches)
+
+    def total(self, span: Span) -> int:
+        """A window's batches over all ranks."""
+        return self.settings.global_acc_freq or span.batches * self.ranks
+
+    def numbers(self, position: int, index: int, first: int) -> Iterator[range]:
+        """The numbers of the batches of each window from here to the end, over all ranks."""
+        while position < self.end:
+            span = self.span(position, index)
+            yield range(first, first + self.total(span))
+            position, index, first = span.stop, index + 1, first + self.total(span)
+
+    def batches_before(self, position: int) -> int:
+        """Over all ranks, had the run been like this one from its start."""
+        if self.settings.step_unit != "update":
+            return position * self.ranks
+        edges = sorted({0, position, *(start for start in self.settings.ramp if start < position)})
+        return sum((stop - start) * self.global_batches(start) for start, stop in pairwise(edges))
 
     def windows(self, position: int, index: int, until: int) -> tuple[int, int]:
         """How many windows lead from `position` to `until`, and where the last of them starts."""

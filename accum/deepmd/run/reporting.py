@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from ... import Update
+from ..data.batch import Batch
 from ..internals import log
 from ..trainers import Trainer
 from .plan import Plan
@@ -29,6 +33,45 @@ def startup_line(trainer: Trainer, plan: Plan, position: int, index: int) -> str
     if count:
         line += f", final rate {trainer.rate(last_start) * plan.settings.lr_scale:.2e}"
     return line + (f", going on after update {index}" if position else "")
+
+
+def report_order(
+    trainer: Trainer, fingerprint: str, saved: dict[str, Any], position: int, batch: int
+) -> None:
+    """Which order of frames the run takes, and how that differs from the checkpoint's."""
+    seed = trainer.origin.seed
+    if not fingerprint:
+        if position:
+            log.warning("accum: stock's order of frames begins anew at a restart, so it may repeat frames.")
+        return
+    drawn = "" if trainer.origin.training.get("seed") is not None else " (drawn; training.seed would fix it)"
+    log.info("accum: the order of frames has seed %d%s, and goes on from batch %d", seed, drawn, batch)
+    if position and not saved.get("data"):
+        log.warning(
+            "accum: the checkpoint was not trained in this order, so some frames may come again early."
+        )
+    elif position and saved["data"] != fingerprint:
+        log.warning(
+            "accum: the data or their sampling have changed since the checkpoint. Using the new ones."
+        )
+    if saved.get("data") and saved["seed"] != seed:
+        log.warning("accum: the seed has changed since the checkpoint, which had %d.", saved["seed"])
+
+
+@contextmanager
+def frame_record(rank: int) -> Iterator[Callable[[int, list[Batch]], None]]:
+    """A function that notes a window's frames in the file that DeePMD-kit's SAMPLER_RECORD asks for."""
+    if not os.environ.get("SAMPLER_RECORD"):
+        yield lambda position, window: None
+        return
+    with open(f"Sample_rank_{rank}.txt", "w", buffering=1) as file:
+
+        def note(position: int, window: list[Batch]) -> None:
+            for batch in window:
+                for system, frames in itertools.groupby(batch.source, lambda frame: frame.system):
+                    file.write(f"Step {position}: sample system{system}  frame{[f.number for f in frames]}\n")
+
+        yield note
 
 
 def suggest_acc_freq(update: Update, batches: int) -> int | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import dataclasses
+import itertools
 import math
 import re
 import time
@@ -20,6 +21,7 @@ from ..data.batch import Batch, has_frames
 from ..input.settings import Settings
 from ..run import reporting
 from ..run.driver import Driver
+from ..run.feeds import Feed, feed_for
 from ..run.plan import Plan
 from ..trainers import Trainer
 from ..trainers.frameworks import Framework
@@ -27,6 +29,7 @@ from ..trainers.frameworks import Framework
 _TOLERANCE = {"float64": 1e-10, "float32": 1e-4}
 _HALF_TOLERANCE = 5e-2
 _DEFAULT_BATCHES = 4
+_MOST_EMPTIED = 1000
 
 
 class Cost(NamedTuple):
@@ -66,17 +69,23 @@ def measure(framework: Framework, work: Callable[[], object]) -> Cost:
     return Cost(seconds, (peak - before) / 1e6)
 
 
-def _alike(trainer: Trainer, task: str, count: int) -> list[Batch]:
+def _alike(feed: Feed, task: str, count: int) -> list[Batch]:
     """`count` training batches that can be joined into one: of one width, and with the same labels."""
     kinds: dict[Any, list[Batch]] = {}
-    while True:
-        batch = trainer.next_batch(task)
+    emptied = 0
+    for turn in itertools.count():
+        if (batch := feed.sample(task, turn)) is None:
+            emptied += 1
+            if emptied == _MOST_EMPTIED and not kinds:
+                break
+            continue
         found = tuple((name, float(v)) for name, v in batch.labels.items() if name.startswith("find_"))
         given = tuple(name for name, value in batch.inputs.items() if value is not None)
         kind = kinds.setdefault((batch.width, found, given), [])
         kind.append(batch)
         if len(kind) == count:
             return kind
+    raise ConfigError(f"min_pair_dist left no frame in {emptied} batches. Lower it, or check the data.")
 
 
 def _joined(framework: Framework, batches: list[Batch]) -> Batch:
@@ -97,6 +106,7 @@ class Verifier:
         self._settings = dataclasses.replace(
             settings, max_grad_norm=None, nonfinite="raise", noise_scale=False
         )
+        self._feed = feed_for(trainer, settings)
         self._params = list(trainer.inner.parameters())
         self._gradient: NDArray[np.float64] = np.zeros(0)
         self._driver = Driver(trainer, self._settings, lambda _: self._keep_gradient())
@@ -130,7 +140,7 @@ class Verifier:
         if count == 1 and settings.max_atoms is None:
             count = _DEFAULT_BATCHES
             print(f"The input accumulates nothing, so this checks acc_freq {count}.")
-        batches = _alike(trainer, task, count)
+        batches = _alike(self._feed, task, count)
         whole = _joined(trainer.framework, batches)
         with reporting.progress(3, 0, "pass") as advance:
             self._accumulate(batches[:1])  # the first pass of a process pays for its start-up

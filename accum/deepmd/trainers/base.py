@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import importlib
 import os
+import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -14,7 +15,9 @@ from typing import IO, Any, ClassVar
 import numpy as np
 
 from ..data import terms
-from ..data.batch import Batch
+from ..data.batch import Batch, Frame
+from ..data.order import Order, Pick, Source
+from ..data.systems import Systems
 from ..internals import TESTED_VERSION, log, replaced, require
 from .frameworks import Framework
 
@@ -42,7 +45,43 @@ class Origin:
     wanted: bool = False
     epoch_batches: float | None = None
     """The batches that a unit of its length stands for, if that was given in epochs."""
+    ordered: bool = False
+    """Whether it was built for accum's order of frames."""
+    seed: int = -1
+    """Of that order, once it is chosen."""
     run: Callable[[], None] | None = None
+
+    def choose_seed(self, framework: Framework) -> None:
+        """The input's, or one that rank 0 draws. Every rank calls it."""
+        if self.training.get("seed") is not None:
+            self.seed = self.training["seed"] % 2**32
+        elif self.seed < 0:
+            drawn = secrets.randbits(31)
+            self.seed = framework.gather(drawn)[0] if framework.ranks() > 1 else drawn
+
+    def section(self, task: str, training: bool) -> Mapping[str, Any]:
+        """The part of the input that names a task's data."""
+        of_task = (self.training.get("data_dict") or {}).get(task, self.training)
+        return of_task.get("training_data" if training else "validation_data") or {}
+
+
+@dataclass
+class _Sample:
+    """One system's batches, in the place of the loader from which stock takes its statistics."""
+
+    backend: type[Trainer]
+    source: Source
+    deck: int
+    origin: Origin
+
+    def __len__(self) -> int:
+        return self.source.decks[self.deck].batches
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        order = Order({"": self.source}, self.origin.seed, "statistics")
+        for turn in range(len(self)):
+            batch = self.backend.as_loaded(self.source.read(order.of_deck("", self.deck, turn)))
+            yield {name: value for name, value in batch.items() if name not in ("sid", "fid")}
 
 
 class _Library:
@@ -101,9 +140,29 @@ class Trainer(ABC):
         """Around stock's `train`."""
 
     @classmethod
-    def constructing(cls) -> Scope:
+    @abstractmethod
+    def constructing(cls, origin: Origin) -> Scope:
         """Around the constructor."""
-        return nullcontext()
+
+    @classmethod
+    def source(cls, data: Any, section: Mapping[str, Any]) -> Source | None:
+        """`data` is what the constructor is given. None if accum does not know its kind."""
+        if type(data) is not cls.module("utils.dataloader").DpLoaderSet:
+            return None
+        systems, paths = [each._data_system for each in data.systems], [each.system for each in data.systems]
+        return Systems(systems, paths, data.batch_sizes, section)
+
+    @classmethod
+    def as_loaded(cls, arrays: dict[str, Any]) -> dict[str, Any]:
+        """What a source has read, as stock's loader would hand it over."""
+        tensor = cls.framework_type().tensor
+        return {name: tensor(v) if isinstance(v, np.ndarray) else v for name, v in arrays.items()}
+
+    @classmethod
+    def order_statistics(cls, data: Any, source: Source, origin: Origin) -> None:
+        """Have the statistics take the same frames on any ranks. Stock's take rank 0's shard."""
+        if isinstance(source, Systems):
+            data.dataloaders = [_Sample(cls, source, deck, origin) for deck in range(len(source.decks))]
 
     @classmethod
     def terms_of(cls, kind: str, loss_func: str | None, label: str = "") -> terms.Terms:
@@ -135,6 +194,35 @@ class Trainer(ABC):
 
     # Data.
 
+    @abstractmethod
+    def _data(self, task: str, training: bool) -> Any:
+        """What `source` takes. None if there is none, and False if a script has put in its own loader."""
+
+    def sources(self) -> dict[tuple[str, bool], Source] | None:
+        """By task and by whether it is for training. None unless accum can order them all."""
+        sources = {}
+        for key in ((task, training) for task in self.tasks for training in (True, False)):
+            if (data := self._data(*key)) is not None:
+                if not self.origin.training or not (source := self.source(data, self.origin.section(*key))):
+                    return None
+                sources[key] = source
+        return sources
+
+    def prepare(self, pick: Pick, arrays: dict[str, Any]) -> Batch | None:
+        """Have stock's `get_data` filter, move and sort a batch. It reads only from the trainer's loader."""
+        name, loader = "training_data" if pick.training else "validation_data", iter([self.as_loaded(arrays)])
+        with replaced(self.stock, **{name: {pick.task: loader} if self.multi_task else loader}):
+            batch = self.fetch(pick.task, pick.training)
+        return batch and batch._replace(seed=pick.seed)
+
+    def stop_loaders(self) -> None:
+        """End what stock's loaders have already begun to read."""
+        return
+
+    @abstractmethod
+    def loader_faults(self) -> list[str]:
+        """How stock's loaders would repeat frames in this run."""
+
     def pad_batches(self) -> None:
         """Have batches hold their frames along an axis, so that they can be cut apart."""
         return
@@ -152,11 +240,20 @@ class Trainer(ABC):
 
     def fetch(self, task: str, training: bool) -> Batch | None:
         """The next batch of stock's loader, if there is a loader and it has not filtered all frames out."""
-        inputs, labels = self.stock.get_data(is_train=training, task_key=task)[:2]
-        return Batch(task, inputs, labels) if inputs else None
+        loaded = self.stock.get_data(is_train=training, task_key=task)
+        return self._batch(task, training, *loaded) if loaded[0] else None
 
     def next_batch(self, task: str) -> Batch:
-        return Batch(task, *self.stock.get_data(is_train=True, task_key=task)[:2])
+        return self._batch(task, True, *self.stock.get_data(is_train=True, task_key=task))
+
+    def _batch(self, task: str, training: bool, inputs: Any, labels: Any, note: Any = None) -> Batch:
+        batch = Batch(task, inputs, labels)
+        if not note or "fid" not in note:
+            return batch
+        data = self.of_task("training_dataloader" if training else "validation_dataloader", task).dataset
+        system = int(note["sid"])
+        path = getattr(data, "lmdb_path", None) or data.systems[system].system
+        return batch._replace(source=tuple(Frame(system, path, int(n), batch.width) for n in note["fid"]))
 
     def loading(self, even: bool) -> Scope:
         """Around a run on stock's loaders. `even` says that all ranks read the same number of batches."""
@@ -185,6 +282,8 @@ class Trainer(ABC):
 
     def forward(self, batch: Batch, rate: Any, learning: bool = True) -> tuple[Any, dict[str, Any]]:
         """The loss, and the errors that stock displays. `rate` sets the loss's prefactors."""
+        if batch.seed is not None:
+            self.framework.seed(batch.seed)
         model = self.wrapper if learning else self.inner
         return model(**batch.inputs, cur_lr=rate, label=batch.labels, task_key=batch.task)[1:]
 

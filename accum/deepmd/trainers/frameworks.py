@@ -51,11 +51,19 @@ class Torch:
 
         return _says_out_of_memory(error) or AutoBatchSize(silent=True).is_oom_error(error)
 
+    def tensor(self, array: NDArray[Any]) -> Any:
+        return self.lib.from_numpy(array)
+
+    def seed(self, seed: int) -> None:
+        self.lib.default_generator.manual_seed(seed)  # torch.manual_seed takes a hundred times as long
+        if self.on_gpu():
+            self.lib.cuda.manual_seed(seed)
+
     def load(self, path: str) -> Any:
         return self.lib.load(path, map_location="cpu", weights_only=True)
 
     def on_gpu(self) -> bool:
-        return self.lib.cuda.is_available() and self.lib.cuda.is_initialized()
+        return self.lib.cuda.is_initialized()
 
     def free_memory(self) -> None:
         gc.collect()
@@ -95,6 +103,12 @@ class Paddle:
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return _says_out_of_memory(error)
+
+    def tensor(self, array: NDArray[Any]) -> Any:
+        return self.lib.to_tensor(array)
+
+    def seed(self, seed: int) -> None:
+        self.lib.seed(seed)
 
     def load(self, path: str) -> Any:
         return self.lib.load(path, return_numpy=True)

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from ... import ConfigError
 from ..data.batch import Batch
 from ..data.terms import Terms
-from ..internals import log
+from ..internals import log, replaced
 from . import prefetch
-from .base import Scope, Trainer
+from .base import Origin, Scope, Trainer
 from .frameworks import Paddle
 
 _INSTALL = (
@@ -42,8 +42,18 @@ class Pd(Trainer):
             raise ConfigError(f"Paddle {__version__} is installed, but {_INSTALL}")
 
     @classmethod
-    def command(cls) -> Scope:
-        return prefetch.stopped_afterwards()
+    @contextmanager
+    def command(cls) -> Iterator[None]:
+        """Stock opens the systems with its cores divided by all ranks, which can be no thread at all."""
+        loaders = cls.module("utils.dataloader")
+        pool = loaders.Pool
+        with prefetch.stopped_afterwards(), replaced(loaders, Pool=lambda threads: pool(max(1, threads))):
+            yield
+
+    @classmethod
+    def constructing(cls, origin: Origin) -> Scope:
+        """Stock's constructor calls `iter` on its loaders, which starts threads that draw and read frames."""
+        return replaced(cls.module("train.training"), iter=lambda _: []) if origin.ordered else nullcontext()
 
     @classmethod
     def terms_of(cls, kind: str, loss_func: str | None, label: str = "") -> Terms:
@@ -51,6 +61,29 @@ class Pd(Trainer):
             return super().terms_of(kind, loss_func, label)
         per_atom = ("find_force", "find_atom_ener", "find_atom_pref")
         return Terms(per_atom, summed=("find_energy",) if loss_func == "mae" else (), masked=False)
+
+    def _data(self, task: str, training: bool) -> Any:
+        name = "training_data" if training else "validation_data"
+        if (batches := self.of_task(name, task)) is None:
+            return None
+        stocks = isinstance(batches, self.module("utils.dataloader").BufferedIterator)
+        return stocks and self.of_task(f"{name}loader", task).dataset
+
+    def stop_loaders(self) -> None:
+        every = [self._data(task, training) for task in self.tasks for training in (True, False)]
+        prefetch.stop_readers_of(
+            [each for data in every if data is not None for each in (data, *data.systems)]
+        )
+
+    def loader_faults(self) -> list[str]:
+        faults = {
+            "loader workers draw independently, so a window repeats frames": self.module(
+                "utils.env"
+            ).NUM_WORKERS
+            > 1,
+            "a rank repeats one shard of the frames, never shuffled": self.ranks > 1,
+        }
+        return [fault for fault, holds in faults.items() if holds]
 
     def set_rate(self, rate: float) -> None:
         self.stock.scheduler.last_lr = rate

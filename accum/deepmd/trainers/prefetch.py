@@ -24,13 +24,36 @@ def _empty(buffer: queue.Queue[Any]) -> None:
             buffer.get_nowait()
 
 
+def _loader(thread: threading.Thread) -> Any:
+    return getattr(getattr(thread, "_target", None), "__self__", None)
+
+
 def _stopper(thread: threading.Thread) -> Callable[[], None] | None:
     """What brings `thread` to its end, if it reads data for Paddle."""
     if isinstance(thread, getattr(sys.modules.get("deepmd.pd.utils.dataloader"), "BackgroundConsumer", ())):
         buffer = getattr(thread, "_queue", None)  # it ends with its loader, once it has room for the rest
         return None if buffer is None else functools.partial(_empty, buffer)
-    loader = getattr(getattr(thread, "_target", None), "__self__", None)
-    return getattr(loader, "_exit_thread_expectedly", None)
+    return getattr(_loader(thread), "_exit_thread_expectedly", None)
+
+
+def _stop(chosen: Callable[[threading.Thread], bool]) -> None:
+    deadline = time.monotonic() + _PATIENCE
+    # Kept to the end, because a loader that is freed by its own thread holds that thread for seconds.
+    stoppers: dict[threading.Thread, Callable[[], None]] = {}
+    while time.monotonic() < deadline:
+        # Each time anew: a loader starts the threads of those that it reads from.
+        stoppers |= {t: stop for t in threading.enumerate() if chosen(t) and (stop := _stopper(t))}
+        running = [thread for thread in stoppers if thread.is_alive()]
+        if not running:
+            break
+        for thread in running:  # one by one: a reader sleeps a second if its loader is still ending
+            stoppers[thread]()
+            thread.join(0.5)
+
+
+def stop_readers_of(datasets: list[Any]) -> None:
+    ours = set(map(id, datasets))
+    _stop(lambda thread: id(getattr(getattr(thread, "_source", _loader(thread)), "_dataset", None)) in ours)
 
 
 @contextmanager
@@ -40,15 +63,4 @@ def stopped_afterwards() -> Iterator[None]:
     try:
         yield
     finally:
-        deadline = time.monotonic() + _PATIENCE
-        # Kept to the end, because a loader that is freed by its own thread holds that thread for seconds.
-        stoppers: dict[threading.Thread, Callable[[], None]] = {}
-        while time.monotonic() < deadline:
-            # Each time anew: a loader starts the threads of those that it reads from.
-            stoppers |= {t: stop for t in threading.enumerate() if t not in before and (stop := _stopper(t))}
-            running = [thread for thread in stoppers if thread.is_alive()]
-            if not running:
-                break
-            for thread in running:  # one by one: a reader sleeps a second if its loader is still ending
-                stoppers[thread]()
-                thread.join(0.5)
+        _stop(lambda thread: thread not in before)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from .. import signals
 from ..data.batch import Batch
+from ..data.database import Database
+from ..data.order import Source
 from ..internals import log, replaced
-from .base import Scope
+from .base import Origin, Scope
 from .pytorch import TorchTrainer
 
 
@@ -49,21 +51,48 @@ class Pt(TorchTrainer):
 
     @classmethod
     @contextmanager
-    def constructing(cls) -> Iterator[None]:
+    def constructing(cls, origin: Origin) -> Iterator[None]:
         """On several ranks stock names a CUDA device, even on the CPU."""
         import torch
 
         def cpu_ddp(model: Any, *, device_ids: Any, output_device: Any, **options: Any) -> Any:
             return torch.nn.parallel.DistributedDataParallel(model, **options)
 
-        with super().constructing(), ExitStack() as stack:
+        with super().constructing(origin), ExitStack() as stack:
             if cls.device().type == "cpu":
                 stack.enter_context(replaced(torch.cuda, set_device=lambda _: None))
                 stack.enter_context(replaced(cls.module("train.training"), DDP=cpu_ddp))
             yield
 
+    @classmethod
+    def source(cls, data: Any, section: Mapping[str, Any]) -> Source | None:
+        return (
+            Database(data._reader, section) if hasattr(data, "lmdb_path") else super().source(data, section)
+        )
+
+    def _data(self, task: str, training: bool) -> Any:
+        name = "training_data" if training else "validation_data"
+        if (batches := self.of_task(name, task)) is None:
+            return None
+        return (
+            getattr(batches, "__name__", "") == "cycle_iterator"
+            and self.of_task(f"{name}loader", task).dataset
+        )
+
+    def loader_faults(self) -> list[str]:
+        loaders = [self.of_task("training_dataloader", task) for task in self.tasks]
+        workers = [loader.num_workers for loader in loaders if hasattr(loader, "num_workers")]  # not LMDB
+        faults = {
+            "each loader worker walks the frames by itself, so a window repeats frames": max(
+                workers, default=0
+            )
+            > 1,
+            "a rank repeats one shard of the frames, in one order": workers and self.ranks > 1,
+        }
+        return [fault for fault, holds in faults.items() if holds]
+
     def next_batch(self, task: str) -> Batch:
-        return Batch(task, *self.stock._next_training_batch(task)[:2])
+        return self._batch(task, True, *self.stock._next_training_batch(task))
 
     @contextmanager
     def loading(self, even: bool) -> Iterator[None]:

@@ -2,9 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import IO, Any
 
-from .base import Errors
+from ..data.batch import Batch
+from ..data.database import Database
+from ..data.order import Order, Pick, Source
+from ..data.systems import FlatSystems
+from ..internals import replaced
+from .base import Errors, Origin
 from .pytorch import TorchTrainer
 
 
@@ -14,6 +23,36 @@ class PtExpt(TorchTrainer):
         " training_data_by_task validation_data_by_task valid_numb_batch_by_task lcurve_writer"
         " run_full_validation save_checkpoint _change_bias_after_training _close_data_systems"
     )
+
+    @classmethod
+    def source(cls, data: Any, section: Mapping[str, Any]) -> Source | None:
+        from deepmd.utils.data_system import DeepmdDataSystem
+
+        if type(data) is DeepmdDataSystem:
+            return FlatSystems(data, section)
+        return Database(data._reader, section) if hasattr(data, "use_ragged_batches") else None
+
+    @classmethod
+    def order_statistics(cls, data: Any, source: Source, origin: Origin) -> None:
+        """Stock would draw their frames with a generator that this trainer never seeds."""
+        if not isinstance(source, FlatSystems):
+            return
+        order = functools.cache(lambda: Order({"": source}, origin.seed, "statistics"))
+        turns = [itertools.count() for _ in source.decks]
+        data.get_stat_batch = lambda deck: source.read(order().of_deck("", deck, next(turns[deck])))
+
+    def _data(self, task: str, training: bool) -> Any:
+        return (self.stock.training_data_by_task if training else self.stock.validation_data_by_task)[task]
+
+    def prepare(self, pick: Pick, arrays: dict[str, Any]) -> Batch | None:
+        name = "training_data_by_task" if pick.training else "validation_data_by_task"
+        with replaced(self.stock, **{name: {pick.task: SimpleNamespace(get_batch=lambda: arrays)}}):
+            batch = self.fetch(pick.task, pick.training)
+        return batch and batch._replace(source=pick.frames, seed=pick.seed)
+
+    def loader_faults(self) -> list[str]:
+        systems = any(hasattr(data, "data_systems") for data in self.stock.training_data_by_task.values())
+        return ["the ranks draw independently, so a window repeats frames"] * (systems and self.ranks > 1)
 
     def pad_batches(self) -> None:
         for data in (

@@ -12,7 +12,7 @@ from typing import Any
 
 from ... import ConfigError
 from ..internals import replaced
-from .base import Scope, Trainer
+from .base import Origin, Scope, Trainer
 from .frameworks import Torch
 
 
@@ -49,7 +49,7 @@ class TorchTrainer(Trainer):
             raise
 
     @classmethod
-    def constructing(cls) -> Scope:
+    def constructing(cls, origin: Origin) -> Scope:
         """A parameter that never had a gradient has no saved state, which would stop a sharded restart."""
         module = cls.module("train.training")
         restore = module.set_optimizer_state_dict

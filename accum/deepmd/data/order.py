@@ -1,0 +1,191 @@
+"""The run's one sequence of batches. Batch n is a function of the seed, the data and n, and reads nothing.
+
+A batch draws its task, then a deck of that task, and takes the deck's next cards. So it needs to know how
+often that deck was drawn before. `_Draws` finds that without making the draws.
+"""
+
+from __future__ import annotations
+
+import bisect
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .batch import Frame
+
+_BLOCK = 1 << 16
+Key = tuple[object, ...]
+Numbers = NDArray[np.integer[Any]]
+
+
+class Pick(NamedTuple):
+    """A batch that has not been read. Any subset of its frames can be read in its place."""
+
+    task: str
+    training: bool
+    """Whether the frames are of the training data, or of the validation data."""
+    frames: tuple[Frame, ...]
+    seed: int
+    """For whatever its pass draws at random."""
+
+
+class Deck:
+    """Frames that all come once before any comes again.
+
+    A pass shuffles each of `runs`, lays them end to end, and cuts each stretch `(frames, batch size)` of
+    that into batches. The last batch of a stretch may be short.
+    """
+
+    def __init__(self, runs: Sequence[range | Numbers], stretches: Sequence[tuple[int, int]]) -> None:
+        self.runs, self.stretches = runs, stretches
+        self._frames_before = [0, *accumulate(frames for frames, _ in stretches)]
+        self._batches_before = [0, *accumulate(-(-frames // size) for frames, size in stretches)]
+        self.frames, self.batches = self._frames_before[-1], self._batches_before[-1]
+
+    def cut(self, batch: int) -> slice:
+        at = bisect.bisect_right(self._batches_before, batch) - 1
+        size = self.stretches[at][1]
+        start = self._frames_before[at] + (batch - self._batches_before[at]) * size
+        return slice(start, min(start + size, self._frames_before[at + 1]))
+
+
+class Source(ABC):
+    """One task's training or validation data."""
+
+    names: list[str]
+    decks: list[Deck]
+    shares: Sequence[float]
+    """The chance of each deck, in proportion."""
+    epoch: int
+    """The batches after which every deck that is drawn from can be expected to have had a pass."""
+    draws = 1
+    """How many draws are joined into one batch."""
+    forkable = True
+    """Whether another process may read it."""
+
+    @abstractmethod
+    def describe(self, deck: int, numbers: list[int]) -> list[Frame]: ...
+
+    @abstractmethod
+    def read(self, frames: Sequence[Frame]) -> dict[str, Any]:
+        """The frames as one batch of NumPy arrays, in the form that the trainer's loader has."""
+
+
+def _words(*key: object) -> NDArray[np.uint32]:
+    text = "\0".join(map(str, key)).encode(errors="replace")
+    return np.frombuffer(hashlib.blake2b(text, digest_size=16).digest(), "<u4")
+
+
+class _Dice:
+    """A generator for each key. `RandomState`, because NumPy keeps its streams the same in every release."""
+
+    def __init__(self) -> None:
+        self._generator = np.random.RandomState(0)
+
+    def __call__(self, *key: object) -> np.random.RandomState:
+        self._generator.seed(_words(*key))  # far quicker than making one
+        return self._generator
+
+
+class _Draws:
+    """Independent draws. A block of them is its counts, drawn at once, in shuffled order."""
+
+    def __init__(self, shares: Sequence[float], dice: _Dice, key: Key) -> None:
+        weights = np.asarray(shares, np.float64)
+        self._options = np.flatnonzero(weights)
+        self._chances = weights[self._options] / weights.sum()
+        self._dice, self._key = dice, key
+        self._block, self._counts = -1, np.zeros(len(self._options), np.int64)  # to the block's end
+
+    def at(self, number: int) -> tuple[int, int]:
+        """What that draw gives, and how many draws before it gave the same."""
+        if len(self._options) == 1:
+            return int(self._options[0]), number
+        block, offset = divmod(number, _BLOCK)
+        if block != self._block:
+            self._move_to(block)
+        return int(self._drawn[offset]), int(self._earlier[offset])
+
+    def _move_to(self, block: int) -> None:
+        if block < self._block:
+            self._block, self._counts[:] = -1, 0
+        while self._block < block:
+            self._block += 1
+            generator = self._dice(*self._key, self._block)
+            counts = generator.multinomial(_BLOCK, self._chances)
+            self._counts += counts
+        self._drawn = generator.permutation(np.repeat(self._options, counts))
+        self._earlier = np.empty(_BLOCK, np.int64)
+        in_sorted_order = np.arange(_BLOCK) + np.repeat(self._counts - np.cumsum(counts), counts)
+        self._earlier[np.argsort(self._drawn, kind="stable")] = in_sorted_order
+
+
+class _Pass:
+    """One shuffle of a deck."""
+
+    def __init__(self, deck: Deck, number: int, generator: np.random.RandomState) -> None:
+        self.number, self._deck = number, deck
+        self._cards, start = np.empty(deck.frames, np.uint32), 0
+        for run in deck.runs:
+            part = self._cards[start : start + len(run)]
+            part[:] = np.arange(run.start, run.stop, dtype=np.uint32) if isinstance(run, range) else run
+            generator.shuffle(part)
+            start += len(run)
+        self._turns: Numbers | None = None
+        if len(deck.stretches) > 1:
+            self._turns = np.arange(deck.batches, dtype=np.uint32)
+            generator.shuffle(self._turns)
+
+    def batch(self, turn: int) -> list[int]:
+        return self._cards[self._deck.cut(turn if self._turns is None else int(self._turns[turn]))].tolist()
+
+
+class Order:
+    """`purpose` tells apart the sequences of one seed. It is quickest when asked for rising numbers."""
+
+    def __init__(
+        self, sources: Mapping[str, Source], seed: int, purpose: str, shares: Sequence[float] = (1,)
+    ) -> None:
+        self._sources, self._tasks = sources, list(sources)
+        self._key, self._training, self._dice = (seed, purpose), purpose != "validation", _Dice()
+        self._task_draws = _Draws(shares, self._dice, (*self._key, "tasks"))
+        self._deck_draws = {
+            task: _Draws(source.shares, self._dice, (*self._key, "decks", task))
+            for task, source in sources.items()
+        }
+        self._passes: dict[tuple[str, int], _Pass] = {}
+
+    def pick(self, number: int) -> Pick:
+        """That batch of the run."""
+        task, turn = self._task_draws.at(number)
+        return self.of_task(self._tasks[task], turn)
+
+    def of_task(self, task: str, turn: int) -> Pick:
+        """That batch of those that `task` has."""
+        draws, frames = self._sources[task].draws, []
+        for draw in range(turn * draws, (turn + 1) * draws):
+            frames += self.of_deck(task, *self._deck_draws[task].at(draw))
+        return Pick(task, self._training, tuple(frames), int(_words(*self._key, "noise", task, turn)[0]))
+
+    def of_deck(self, task: str, index: int, turn: int) -> list[Frame]:
+        source = self._sources[task]
+        number, turn = divmod(turn, source.decks[index].batches)
+        if (task, index) not in self._passes or self._passes[task, index].number != number:
+            self._passes.pop((task, index), None)  # before the next is made, which may be large
+            generator = self._dice(*self._key, "pass", task, index, number)
+            self._passes[task, index] = _Pass(source.decks[index], number, generator)
+        return source.describe(index, self._passes[task, index].batch(turn))
+
+
+def fingerprint(sources: Mapping[str, Source], shares: Sequence[float]) -> str:
+    """Changes with anything but the seed that decides the order, and with the systems' names."""
+    facts: list[object] = [f"{share:.9g}" for share in shares]
+    for task, source in sources.items():
+        facts += [task, source.draws, *source.names, *(f"{share:.9g}" for share in source.shares)]
+        facts += [count for deck in source.decks for stretch in deck.stretches for count in stretch]
+    return _words(*facts).tobytes().hex()

@@ -1,0 +1,143 @@
+"""Systems in folders or HDF5 files, as a source of batches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+from ... import ConfigError
+from ..internals import replaced
+from .batch import Frame
+from .order import Deck, Numbers, Source
+
+
+def _shares(section: Mapping[str, Any], batches: list[int]) -> Sequence[float]:
+    from deepmd.utils.data_system import prob_sys_size_ext, process_sys_probs
+
+    if section.get("sys_probs") is not None:
+        if len(section["sys_probs"]) != len(batches):
+            raise ConfigError(
+                f"sys_probs has {len(section['sys_probs'])} entries for {len(batches)} systems. Fix the list."
+            )
+        return process_sys_probs(section["sys_probs"], batches)
+    style = section.get("auto_prob", "prob_sys_size")
+    if style == "prob_uniform":
+        return [1.0] * len(batches)
+    return batches if style == "prob_sys_size" else prob_sys_size_ext(style, len(batches), batches)
+
+
+def _labels(data: Any, folder: Any) -> tuple[bool, ...]:
+    spellings = [{key, key.replace("atom_", "atomic_")} for key in data.data_dict if key != "numb_copy"]
+    return tuple(any((folder / f"{name}.npy").is_file() for name in names) for names in spellings)
+
+
+def _lazily(path: Any) -> Any:
+    """Stock would load a whole HDF5 array for each frame that it takes from it."""
+    array = path.root[str(path).split("#")[-1]]
+    return array if array.ndim > 1 and len(array) > 1 else array[:]
+
+
+class Systems(Source):
+    """For `pt` and `pd`. `systems` are stock's `DeepmdData`, and `section` is their part of the input."""
+
+    def __init__(
+        self, systems: Sequence[Any], paths: Sequence[str], sizes: Sequence[int], section: Mapping[str, Any]
+    ) -> None:
+        from deepmd.dpmodel.utils.training_utils import compute_total_numb_batch
+
+        self._systems, self._paths = systems, [str(path) for path in paths]
+        batches = [math.ceil(data.nframes / size) for data, size in zip(systems, sizes, strict=True)]
+        shares = _shares(section, batches)
+        self.epoch = compute_total_numb_batch(batches, shares)
+        # Stock lists a folder's systems as the file system does, which differs between copies of it.
+        self._by_path = sorted(range(len(systems)), key=self._paths.__getitem__)
+        self.names = [PurePath(self._paths[i]).name for i in self._by_path]
+        self.shares = [shares[i] for i in self._by_path]
+        self.decks = [self._deck(systems[i], int(sizes[i])) for i in self._by_path]
+        for i, deck in zip(self._by_path, self.decks, strict=True):
+            if shares[i] and not deck.frames:
+                raise ConfigError(f"{paths[i]} has no frames to draw. Leave that system out.")
+        # A modifier is a model, and only its cached results are safe to use in a forked process.
+        self.forkable = all(data.modifier is None or data.use_modifier_cache for data in systems)
+
+    def _deck(self, data: Any, size: int) -> Deck:
+        """A batch has one flag for each label, so sets that differ in their labels share no batch."""
+        kinds: dict[tuple[bool, ...], list[range | Numbers]] = {}
+        for folder, start, stop in zip(data.dirs, [0, *data.prefix_sum], data.prefix_sum, strict=False):
+            kind = _labels(data, folder) if len(data.dirs) > 1 else ()
+            kinds.setdefault(kind, []).append(self._cards(folder, range(start, stop)))
+        runs = [
+            sets[0] if len(sets) == 1 else np.concatenate([np.asarray(cards, np.uint32) for cards in sets])
+            for sets in kinds.values()
+        ]
+        return Deck(runs, [(len(run), size) for run in runs])
+
+    def _cards(self, folder: Any, numbers: range) -> range | Numbers:
+        return numbers
+
+    def describe(self, deck: int, numbers: list[int]) -> list[Frame]:
+        system = self._by_path[deck]
+        path, atoms = self._paths[system], self._systems[system].natoms
+        return [Frame(system, path, number, atoms) for number in numbers]
+
+    def _read_each(self, frames: Sequence[Frame]) -> list[dict[str, Any]]:
+        from deepmd.utils.path import DPH5Path
+
+        with replaced(DPH5Path, load_numpy=_lazily):
+            return [self._systems[frame.system].get_single_frame(frame.number, 1) for frame in frames]
+
+    def read(self, frames: Sequence[Frame]) -> dict[str, Any]:
+        each, data = self._read_each(frames), self._systems[frames[0].system]
+        batch = {
+            name: first
+            if first is None or name.startswith("find_")
+            else np.stack([one[name] for one in each])
+            for name, first in each[0].items()
+            if name not in ("type", "fid")
+        }
+        natoms = np.tile(data.get_natoms_vec(data.get_ntypes()), (len(frames), 1))
+        return {**batch, "natoms": natoms, "sid": frames[0].system, "fid": [frame.number for frame in frames]}
+
+
+class FlatSystems(Systems):
+    """For `pt_expt`, whose batches have a row for each frame. `stock` is its `DeepmdDataSystem`."""
+
+    def __init__(self, stock: Any, section: Mapping[str, Any]) -> None:
+        self._stock = stock
+        sizes = [1] * stock.nsystems if stock.mixed_systems else stock.batch_size
+        super().__init__(stock.data_systems, stock.system_dirs, sizes, section)
+        if stock.mixed_systems:  # "mixed:N": each frame draws its own system
+            if len({data.pbc for data in stock.data_systems}) > 1:
+                raise ConfigError(
+                    'batch_size "mixed:N" cannot join periodic frames with others. Give a number instead.'
+                )
+            self.draws = int(stock.batch_size[0])
+            self.epoch = math.ceil(self.epoch / self.draws)
+
+    def _cards(self, folder: Any, numbers: range) -> range | Numbers:
+        copies = folder / "numb_copy.npy"
+        return np.repeat(numbers, copies.load_numpy().ravel().astype(int)) if copies.is_file() else numbers
+
+    def _row(self, system: int, values: dict[str, Any]) -> dict[str, Any]:
+        row = {name: flag for name, flag in values.items() if name.startswith("find_")}
+        for name, value in values.items():
+            if name not in (*row, "atype", "fid") and value is not None:
+                repeat = self._systems[system].data_dict.get(name, {}).get("repeat", 1)
+                row[name] = np.repeat(value, repeat)[None]
+        stock = self._stock
+        return {**row, "natoms_vec": stock.natoms_vec[system], "default_mesh": stock.default_mesh[system]}
+
+    def read(self, frames: Sequence[Frame]) -> dict[str, Any]:
+        each = zip(frames, self._read_each(frames), strict=True)
+        rows = [self._row(frame.system, values) for frame, values in each]
+        if self._stock.mixed_systems:
+            return {"box": None, **self._stock._merge_batch_data(rows)}
+        joined = {
+            name: np.concatenate([row[name] for row in rows]) if np.ndim(first) == 2 else first
+            for name, first in rows[0].items()
+        }
+        return {"box": None, **joined}

@@ -1,0 +1,136 @@
+"""Where a run's batches come from: accum's own order, or stock's loaders."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import TypeVar
+
+from ... import AccumError
+from ..data import order
+from ..data.batch import Batch
+from ..data.order import Order, Pick, Source
+from ..data.reader import Arrays, Reader, without_races
+from ..input.settings import Settings
+from ..internals import log
+from ..trainers import Trainer
+
+T = TypeVar("T")
+_SPARES = 8  # set aside for each batch, in case min_pair_dist empties it
+
+
+def dealt(window: Sequence[T], rank: int, ranks: int) -> Sequence[T]:
+    """Which rank runs what: the batches of a window go round in turn."""
+    return window[rank::ranks]
+
+
+class StockFeed:
+    """`data_order: "stock"`."""
+
+    fingerprint = ""
+
+    def __init__(self, trainer: Trainer, settings: Settings) -> None:
+        self._trainer, self._even = trainer, not (settings.global_acc_freq or 0) % trainer.ranks
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        for fault in self._trainer.loader_faults() if self._trainer.rank == 0 else ():
+            log.warning('accum: in stock\'s order of frames, %s. data_order "global" does not.', fault)
+        with without_races(), self._trainer.loading(self._even):
+            yield
+
+    def windows(self, numbers: Iterable[range]) -> Iterator[list[Batch]]:
+        """This rank's batches of each window, given the numbers that each window has over all ranks."""
+        trainer = self._trainer
+        for window in numbers:
+            yield [
+                trainer.next_batch(trainer.draw_task()) for _ in dealt(window, trainer.rank, trainer.ranks)
+            ]
+
+    def sample(self, task: str, turn: int) -> Batch | None:
+        """A training batch that is not for an update. None if `min_pair_dist` has emptied it."""
+        return self._trainer.fetch(task, training=True)
+
+    def validation(self, task: str, turn: int) -> Iterator[Batch]:
+        """The batches for that display."""
+        count = self._trainer.validation_batches(task)
+        return filter(None, (self._trainer.fetch(task, training=False) for _ in range(count)))
+
+
+class GlobalFeed:
+    """`data_order: "global"`, with the methods of `StockFeed`."""
+
+    def __init__(self, trainer: Trainer, sources: dict[tuple[str, bool], Source]) -> None:
+        self._trainer, self._reader, seed = trainer, Reader(sources), trainer.origin.seed
+        self._sources = {task: source for (task, training), source in sources.items() if training}
+        shares = trainer.stock.model_prob if trainer.multi_task else [1.0]
+        self.fingerprint = order.fingerprint(self._sources, shares)
+        self._order = Order(self._sources, seed, "training", shares)
+        self._spares, self._samples = (Order(self._sources, seed, purpose) for purpose in ("spare", "sample"))
+        validation = {task: source for (task, training), source in sources.items() if not training}
+        self._validation = Order(validation, seed, "validation")
+        self._validating: dict[tuple[str, int], tuple[list[Pick], Callable[[], Arrays]]] = {}
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        self._trainer.stop_loaders()
+        with without_races(), closing(self._reader):
+            yield
+
+    def windows(self, numbers: Iterable[range]) -> Iterator[list[Batch]]:
+        started = map(self._start, numbers)
+        ahead = deque(itertools.islice(started, self._reader.workers + 1))
+        while ahead:
+            own, picks, wait = ahead.popleft()
+            window = [self._usable(*each) for each in zip(own, picks, wait(), strict=True)]
+            ahead.extend(itertools.islice(started, 1))
+            yield window
+
+    def _start(self, window: range) -> tuple[Sequence[int], list[Pick], Callable[[], Arrays]]:
+        own = dealt(window, self._trainer.rank, self._trainer.ranks)
+        picks = [self._order.pick(number) for number in own]
+        return own, picks, self._reader.start(picks)
+
+    def _usable(self, number: int, pick: Pick, arrays: dict[str, object]) -> Batch:
+        """A batch that loses all its frames is replaced, and no other batch moves."""
+        if batch := self._trainer.prepare(pick, arrays):
+            return batch
+        attempts = max(100, 2 * self._sources[pick.task].epoch)
+        for turn in range(number * _SPARES, number * _SPARES + attempts):
+            if batch := self._now(self._spares.of_task(pick.task, turn)):
+                return batch
+        raise AccumError(
+            f"min_pair_dist left no frame in {attempts} batches in a row, the first of them from "
+            f"{pick.frames[0].path}. Lower it, or check the data."
+        )
+
+    def _now(self, pick: Pick) -> Batch | None:
+        return self._trainer.prepare(pick, self._reader.read([pick])[0])
+
+    def sample(self, task: str, turn: int) -> Batch | None:
+        return self._now(self._samples.of_task(task, turn))
+
+    def validation(self, task: str, turn: int) -> Iterator[Batch]:
+        if not (count := self._trainer.validation_batches(task)):
+            return iter(())
+        pending = self._validating
+        for wanted in (turn, turn + 1):  # the next display's are read meanwhile
+            if (task, wanted) not in pending:
+                picks = [self._validation.of_task(task, wanted * count + i) for i in range(count)]
+                pending[task, wanted] = picks, self._reader.start(picks)
+        picks, wait = pending[task, turn]
+        self._validating = {key: read for key, read in pending.items() if key[0] != task or key[1] > turn}
+        return filter(None, map(self._trainer.prepare, picks, wait()))
+
+
+Feed = StockFeed | GlobalFeed
+
+
+def feed_for(trainer: Trainer, settings: Settings) -> Feed:
+    if settings.data_order == "global":
+        if sources := trainer.sources():
+            return GlobalFeed(trainer, sources)
+        log.warning("accum: the trainer has data loaders that accum does not know, so their order is kept.")
+    return StockFeed(trainer, settings)
