@@ -1,0 +1,29 @@
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("mace_trainer.runs")
+
+# In the environment that is made for these tests, a missing package must fail them.
+if not importlib.util.find_spec("mace") and Path(sys.prefix).name != ".venv-mace":
+    collect_ignore_glob = ["test_*.py"]
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = Path(__file__).parents[3] / "shared" / "data"
+    if not (folder / "water").is_dir():
+        assert not os.environ.get("CI"), f"CI needs the real data in {folder}"
+        pytest.skip("the real data (../shared/data) is absent")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def data(real_data, tmp_path_factory):
+    """A folder with train.xyz, other.xyz and valid.xyz."""
+    from . import frames
+
+    return frames.write_sets(real_data, tmp_path_factory.mktemp("frames"))
