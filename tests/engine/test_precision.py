@@ -224,14 +224,15 @@ def test_a_gradient_that_a_graph_holds_only_weakly_is_copied(torch_kit):
 
     model = module(torch_kit, lambda m: Graphed.apply(m.p), p=[0])
     acc = accum.Accumulator(model, torch_kit.sgd(model.parameters())[0], acc_freq=2)
-    for _ in range(4):
+    for i in range(4):
         with acc.micro_step() as step:
             step.backward(model())
-        held = None if model.p.grad is None else model.p.grad.detach()  # which must raise no false alarm
-        with acc.paused():
-            pass
-        acc.load_state_dict(acc.state_dict())
-    assert model.p.item() == -2 and held is None
+        if i == 2:  # none of this may raise a false alarm
+            held = model.p.grad.detach()
+            with acc.paused():
+                pass
+            acc.load_state_dict(acc.state_dict())
+    assert (model.p.item(), held.item()) == (-2, 0.5)
 
 
 def test_paddles_master_gradients_reach_the_optimizer_in_float32(paddle_kit, monkeypatch):
