@@ -230,21 +230,16 @@ class Accumulator:
 
     def _backward(self, step: MicroStep, loss: Any, weight: Any, reduction: str) -> None:
         backend = self._backend
-        if (
-            not backend.scalars.is_tensor(loss)
-            and isinstance(loss, Mapping)
-            and not isinstance(weight, Mapping)
-        ):
+        has_terms = not backend.scalars.is_tensor(loss) and isinstance(loss, Mapping)
+        if has_terms and not isinstance(weight, Mapping):
             weight = dict.fromkeys(loss, weight)
         weights = self._admit(step, weight, reduction)
-        losses, closing = (
-            losses_of(backend, loss, weights),
-            self._window.would_close(weights.first.known, step._last),
-        )
+        losses = losses_of(backend, loss, weights)
         kept = not self._drops or all(
             map(math.isfinite, backend.read([backend.scalars.of(losses[name]) for name in weights.active]))
         )
         if kept and weights.active:
+            closing = self._window.would_close(weights.first.known, step._last)
             self._ranks.check(losses, closing)
             self._begin_pass()
             self._ranks.backward(losses, weights, closing)

@@ -59,7 +59,7 @@ class Replicas(Group):
             grads, unit = combine(self._backend.gradients, share.terms, tally.terms_of(self.rank)), 1.0
             rows = [used[i * count :][:count] for i, name in enumerate(self._names) if name in tally.terms]
             used = [any(flags) for flags in zip(*rows, strict=True)]
-        elif own.weight:
+        elif own.weight and tally.usable:
             factor = own.unit / unit
         else:
             for index in (i for bucket in rest for i in bucket.indices):

@@ -120,3 +120,15 @@ def test_an_update_reads_the_device_once_alone_and_twice_on_several_ranks(kit, h
         World(kit, ranks).run(work) if ranks > 1 else work(0)
     probe, learning_names = 1, how == "terms"
     assert sum(reads) == (2 if ranks == 1 else ranks * (probe + learning_names + 2 * 2))
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_sparse_gradients_on_every_rank_are_refused_on_every_rank(kit, named):
+    def work(_):
+        model = module(kit, lambda m: kit.sparse_lookup(m.p).sum(), p=np.ones((4, 2)))
+        acc = accum.Accumulator(model, kit.sgd(model.parameters())[0])
+        with pytest.raises(accum.UsageError, match="Sparse"), acc.micro_step() as step:
+            step.backward({"a": model()} if named else model())
+        return kit.numpy(model.p).sum()
+
+    assert World(kit, 2).run(work) == [8, 8]

@@ -252,6 +252,7 @@ def lightning_callback(device):
     if not importlib.util.find_spec("lightning"):
         raise Skipped("Lightning is not installed")
     import lightning
+
     from accum.lightning import Accumulate
 
     class Module(lightning.LightningModule):

@@ -134,6 +134,8 @@ class PaddleLink:
         self, bucket: Bucket, flat: paddle.Tensor, grads: list[paddle.Tensor], blocks: Blocks
     ) -> paddle.Tensor | None:
         *pieces, tail = self._pieces.pop(bucket, [None])
+        if tail is not None and not pieces:
+            return flat
         if tail is not None:
             cut = flat.shape[0] - tail.shape[0]
             flat, tail = flat._slice(0, cut), flat._slice(cut, flat.shape[0])
@@ -142,6 +144,6 @@ class PaddleLink:
                 for part, piece in zip(flat.split([int(p.size) for p in pieces]), pieces, strict=True):
                     paddle.assign(part.reshape(piece.shape), piece)
             blocks.extend(pieces)
-        elif flat.shape != [0]:
+        else:
             blocks.append(flat)
         return tail
