@@ -43,7 +43,7 @@ def queue_jobs(bench):
     def add(name, job, flags=bench.start, fault=None, expected=stock):
         cases[name] = Case(job, expected, 1e-8 if expected is stock else 1e-10)  # stock's clip adds 1e-6
         entry = {"backend": job.backend, "arguments": job.arguments(*flags), "folder": str(job.folder)}
-        # The engine's copy of a sharded gradient does not name its device.
+        # Stock restores a sharded optimizer by a step outside its device scope.
         entries.append({**entry, "fault": fault, "false_device": not name.startswith(("zero-2", "zero-3"))})
         return job
 
