@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
-from .pieces import PREDICTIONS, Cutter, Piece
+from .pieces import PREDICTIONS, Cutter, Piece, bare, electrostatics_of
 
 _REPORTED = (*PREDICTIONS, "interaction_energy")
 
@@ -18,7 +17,7 @@ class _InPieces:
 
     def __init__(self, model: Any, cutter: Cutter, max_frames: float) -> None:
         # DDP's forward holds a collective, and the ranks have different numbers of pieces.
-        self._model = model.module if isinstance(model, DistributedDataParallel) else model
+        self._model = bare(model)
         self._cutter, self._max_frames = cutter, max_frames
         self._batch: Any = None
         self.parameters = self._model.parameters
@@ -34,7 +33,8 @@ class _InPieces:
             outputs = self._model(self._cutter.inputs(self._batch, piece), **wanted)
             return {name: outputs[name].detach() for name in _REPORTED if outputs.get(name) is not None}
 
-        parts = self._cutter.run(self._batch, self._max_frames, lambda pieces: list(map(forward, pieces)))
+        with electrostatics_of(self._batch, self._model):
+            parts = self._cutter.run(self._batch, self._max_frames, lambda pieces: list(map(forward, pieces)))
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import gc
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -87,6 +88,26 @@ class Cutter:
         log.warning(
             "accum: out of memory on %d frames; going on with --max_atoms %d.", piece.frames, self._max_atoms
         )
+
+
+@contextmanager
+def electrostatics_of(batch: Batch, model: Any) -> Iterator[None]:
+    """Make PolarMACE treat each piece as it would the whole batch.
+
+    It sums a molecule's electrostatics in real space, unless any frame beside it is periodic.
+    """
+    if getattr(model, "pbc_handling", None) != "auto" or not batch.pbc.any():
+        yield
+        return
+    model.set_electrostatic_pbcs("mixed_periodic")
+    try:
+        yield
+    finally:
+        model.set_electrostatic_pbcs("auto")
+
+
+def bare(model: Any) -> Any:
+    return model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
 
 
 def _is_out_of_memory(error: Exception) -> bool:

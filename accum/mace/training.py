@@ -12,7 +12,7 @@ import torch
 
 from .. import Accumulator, NonFiniteError
 from . import internals, losses
-from .pieces import PREDICTIONS, Cutter, Piece
+from .pieces import PREDICTIONS, Cutter, Piece, bare, electrostatics_of
 
 
 def train(stock_train: Callable[..., None], cutter: Cutter, max_frames: float, **arguments: Any) -> None:
@@ -70,7 +70,8 @@ def _update(
         return loss
 
     try:
-        loss = cutter.run(batch, max_frames, attempt)
+        with electrostatics_of(batch, bare(model)):
+            loss = cutter.run(batch, max_frames, attempt)
     except NonFiniteError as error:
         raise NonFiniteError(
             "A batch's gradient is not finite, so training stopped before it could reach the weights. "

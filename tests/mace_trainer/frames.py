@@ -13,6 +13,7 @@ def read(folder, rows, rng):
         atoms = ase.Atoms(symbols, arrays["coord"][row].reshape(-1, 3), **box)
         atoms.arrays["REF_forces"] = arrays["force"][row].reshape(-1, 3)
         atoms.arrays["REF_charges"] = rng.normal(0, 0.1, len(atoms))
+        atoms.arrays["REF_magmom"], atoms.arrays["REF_magforces"] = rng.normal(0, 0.3, (2, len(atoms), 3))
         atoms.info = {
             "REF_energy": (arrays["energy"][row] - arrays["energy"].mean()).item(),
             "REF_dipole": rng.normal(size=3),

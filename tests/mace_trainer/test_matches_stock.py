@@ -63,6 +63,30 @@ def test_ways_of_training(flags, data, tmp_path):
     assert_same(*pair(tmp_path, data, CUT, **flags))
 
 
+def test_polar_mace_whose_molecules_depend_on_the_batch(data, tmp_path):
+    flags = {
+        "model": "PolarMACE",
+        "kspace_cutoff_factor": 0.5,
+        "hidden_irreps": "2x0e+2x1o",
+        "max_num_epochs": 1,
+    }
+    assert_same(*pair(tmp_path, data, CUT, **flags))
+
+
+def test_magnetic_forces(data, tmp_path):
+    block = "MagneticRealAgnosticSpinOrbitCoupledDensityInteractionBlock"
+    flags = {
+        "model": "MagneticScaleShiftMACE",
+        "interaction": block,
+        "interaction_first": block,
+        "max_m_ell": 1,
+    }
+    flags |= {"loss": "universal", "compute_magforces": "True", "m_max": "{1: 2.0, 6: 2.0, 8: 2.0}"}
+    ours, reference = pair(tmp_path, data, CUT, **flags)
+    assert "rmse_magf" in reference.records[0]
+    assert_same(ours, reference)
+
+
 def test_clipping(data, tmp_path):
     ours, reference = pair(tmp_path, data, CUT, clip_grad=0.1)
     assert_same(ours, reference)
