@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import operator
 import warnings
 from collections.abc import Iterator, Mapping
@@ -75,6 +76,11 @@ def _refusals(pl: Any, trainer: Any, module: Any, settings: Mapping[str, Any]) -
         yield (
             "Accumulate needs automatic optimization. With automatic_optimization = False, use an "
             "accum.Accumulator in training_step instead."
+        )
+    if "dataloader_iter" in inspect.signature(module.training_step).parameters:
+        yield (
+            "Accumulate cannot make training_step(dataloader_iter) exact, because Lightning then clears the "
+            "gradients inside a window. Take `batch` instead."
         )
     single, ddp = pl.strategies.SingleDeviceStrategy, pl.strategies.DDPStrategy
     if not isinstance(strategy, single | ddp) or strategy.handles_gradient_accumulation:

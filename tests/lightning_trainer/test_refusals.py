@@ -32,6 +32,11 @@ class Manual(Net):
     automatic_optimization = False
 
 
+class Fetching(Net):
+    def training_step(self, dataloader_iter):
+        return super().training_step(*next(dataloader_iter)[:2])
+
+
 class OwnBackward(Net):
     def backward(self, loss):
         (2 * loss).backward()
@@ -56,6 +61,7 @@ class OwnPrecision(plugins.Precision):
     ("kind", "flags", "message"),
     [
         (Manual, {"accumulate_grad_batches": 1}, "needs automatic optimization"),
+        (Fetching, {}, r"training_step\(dataloader_iter\)"),
         (OwnBackward, {}, r"OwnBackward overrides backward\(\)"),
         (WithLBFGS, {}, "LBFGS"),
         (Net, {"strategy": OwnStep()}, r"OwnStep overrides optimizer_step\(\)"),
