@@ -45,8 +45,6 @@ def train(argv: list[str]) -> int:
 def verify(argv: list[str]) -> int:
     """`argv` is a `train` command line. The trainer is built as for it, with every output sent elsewhere."""
     backend, flags, content = _prepare(argv)
-    if backend.launched_ranks() > 1:
-        raise ConfigError("verify runs in one process. Start it without a launcher.")
     settings, verdicts = Settings.of(content["training"]), []
 
     def check(trainer: Any) -> None:

@@ -35,6 +35,21 @@ class Batch(NamedTuple):
         return int(self.inputs["atype"].shape[-1])
 
 
+class Window(list[Batch]):
+    """What this rank runs of one window."""
+
+    task = ""
+    """That of the window's last batch."""
+    shared = False
+    """Whether any ranks share a batch's frames in it."""
+
+    @classmethod
+    def of(cls, batches: list[Batch], task: str, shared: bool = False) -> Window:
+        window = cls(batches)
+        window.task, window.shared = task, shared
+        return window
+
+
 def has_frames(name: str, value: Any, frames: int) -> bool:
     return not name.startswith("find_") and len(getattr(value, "shape", ())) > 0 and value.shape[0] == frames
 

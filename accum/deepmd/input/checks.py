@@ -56,8 +56,6 @@ def _check(backend: type[Trainer], content: dict[str, Any], borrowed_model: bool
     settings.check_run(full.get("optimizer", {}).get("type", "Adam"), zero_stage, ranks)
     if counts_epochs(training):
         settings.batches_per_epoch_unit(ranks)
-    for loss in full.get("loss_dict", {"": full.get("loss", {})}).values() if settings.weighs_terms else ():
-        backend.terms_of(loss.get("type", "ener"), loss.get("loss_func"))
     for name in backend.lacks:
         if training.get(name):
             log.warning(

@@ -42,11 +42,14 @@ def arguments() -> list[Argument]:
             "`global`: one sequence of batches, the same on any ranks and through any restart. "
             "`stock`: DeePMD-kit's own loaders."),
         key("global_acc_freq", [int, type(None)], None, is_count, "an integer >= 1",
-            "Batches an update over all ranks, in place of `acc_freq`. Needs `step_unit: update`."),
+            "Batches an update over all ranks, in place of `acc_freq`. Needs `step_unit: update`. "
+            "With fewer than there are ranks, the ranks share a batch's frames."),
         key("max_atoms", [int, str, type(None)], None, lambda v: v == "auto" or is_count(v),
             'an integer >= 1 or "auto"',
             "Run each batch in pieces of whole frames with at most this many atoms (one frame at least). "
             "`auto` finds the size from out-of-memory errors."),
+        key("pack", bool, False, lambda _: True, "true or false",
+            "Let a window's batches share passes of up to `max_atoms` atoms, which must be set."),
         key("ramp", [dict, type(None)], None, _is_ramp,
             'a mapping from update index (>= 0) to acc_freq (>= 1), such as {"0": 2, "1000": 8}',
             '`{"update index": acc_freq, ...}`. `acc_freq` holds until the first index.'),
@@ -74,6 +77,7 @@ class Settings:
     data_order: str
     global_acc_freq: int | None
     max_atoms: int | str | None
+    pack: bool
     ramp: dict[int, int]
     nonfinite: str
     lr_scale: float
@@ -93,6 +97,8 @@ class Settings:
         values = config.check(clean({} if keys is None else keys), arguments(), _PREFIX)
         ramp = {as_count(k): as_count(v) for k, v in (values.pop("ramp") or {}).items() if str(k)[:1] != "_"}
         settings = cls(acc_freq, clip or None, ramp=dict(sorted(ramp.items())), **values)
+        if settings.pack and settings.max_atoms is None:
+            raise ConfigError(f'{_PREFIX}pack needs max_atoms beside it: the atoms in a pass, or "auto".')
         if settings.global_acc_freq is not None:
             if acc_freq != 1 or ramp:
                 raise ConfigError(f"{_PREFIX}global_acc_freq replaces acc_freq and ramp. Keep only one.")
@@ -107,21 +113,16 @@ class Settings:
             training.get("acc_freq", 1), training.get("gradient_max_norm"), training.get("accum")
         )
 
-    @property
-    def weighs_terms(self) -> bool:
-        """Whether the loss's terms must be weighted one by one."""
-        return self.max_atoms is not None or self.weight == "frames"
-
     def check_run(self, optimizer: str, zero_stage: int, ranks: int) -> None:
         """Refuse what cannot work with this optimizer and this layout."""
         if optimizer == "LKF":
             raise ConfigError(
                 "optimizer.type LKF makes its own passes and cannot accumulate. Use Adam, or stock dp."
             )
-        if self.global_acc_freq is not None and self.global_acc_freq < ranks:
+        if (self.global_acc_freq or ranks) < ranks and self.data_order == "stock":
             raise ConfigError(
                 f"{_PREFIX}global_acc_freq is {self.global_acc_freq}, which leaves some of the {ranks} ranks "
-                "without a batch. Raise it, or use fewer ranks."
+                'without a batch, since data_order "stock" cannot share one. Drop that key, or raise it.'
             )
         uneven = {
             "max_atoms": self.max_atoms is not None,

@@ -12,6 +12,7 @@ from ..input.settings import Settings
 from ..internals import log
 from ..trainers import Trainer
 from . import metrics
+from .limit import Limit
 from .metrics import Record
 
 
@@ -35,9 +36,16 @@ class Driver:
         settings.check_run(trainer.optimizer_type, trainer.zero_stage, trainer.ranks)
         self._trainer, self._settings = trainer, settings
         self._tasks = trainer.tasks
-        self._terms = {task: trainer.terms(task) for task in self._tasks if settings.weighs_terms}
+        self._terms = {
+            task: trainer.terms(task)
+            for task in self._tasks
+            if (settings.max_atoms is not None or settings.weight == "frames")
+        }
         self._max_atoms = settings.max_atoms if isinstance(settings.max_atoms, int) else None
         self._length = 1
+        self.limit = Limit(trainer, settings)
+        self.before_pass: Callable[[], object] = lambda: None
+        """Called before each training pass through the model. It may raise, to abandon the window."""
         self._piece: Batch | None = None  # the one whose forward or backward pass is running
         self.records: list[Record] = []
         self.acc = Accumulator(
@@ -50,7 +58,7 @@ class Driver:
             noise_scale=settings.noise_scale,
             on_update=on_update,
         )
-        if settings.weighs_terms:
+        if settings.max_atoms is not None or settings.weight == "frames":
             trainer.pad_batches()
 
     def run(self, window: list[Batch], rate: float) -> Update:
@@ -67,11 +75,18 @@ class Driver:
             self.acc.discard()
             self._trainer.framework.free_memory()
 
+    def advice(self, atoms: float | None, batches: int) -> str:
+        """For the opening line, given the atoms in a typical batch and this rank's batches in a window."""
+        if self._settings.pack or self._trainer.zero_stage >= 2 or batches < 2 or not atoms or atoms > 100:
+            return ""
+        return '. The batches are small: "pack": true with "max_atoms": "auto" in training.accum is faster'
+
     def _run(self, window: list[Batch], pools: dict[str, Pool], rate: float) -> Update:
         self.records = []
         shares = [share for batch in window for share in self._shares(batch, pools.get(batch.task))]
         for share in shares:
             with self.acc.micro_step(last=share is shares[-1]) as step:
+                self.before_pass()
                 self._piece = share.piece
                 loss, errors = self._trainer.forward(share.piece, rate)
                 step.backward(loss if share.loss_factor == 1 else loss * share.loss_factor, share.weight)

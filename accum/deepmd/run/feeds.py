@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from ... import AccumError
 from ..data import order
-from ..data.batch import Batch
+from ..data.batch import Batch, Window
 from ..data.order import Order, Pick, Source
 from ..data.reader import Arrays, Reader, without_races
 from ..input.settings import Settings
@@ -41,13 +41,17 @@ class StockFeed:
         with without_races(), self._trainer.loading(self._even):
             yield
 
-    def windows(self, numbers: Iterable[range]) -> Iterator[list[Batch]]:
+    def windows(self, numbers: Iterable[range]) -> Iterator[Window]:
         """This rank's batches of each window, given the numbers that each window has over all ranks."""
         trainer = self._trainer
         for window in numbers:
-            yield [
-                trainer.next_batch(trainer.draw_task()) for _ in dealt(window, trainer.rank, trainer.ranks)
-            ]
+            own = dealt(window, trainer.rank, trainer.ranks)
+            batches = [trainer.next_batch(trainer.draw_task()) for _ in own]
+            yield Window.of(batches, batches[-1].task)
+
+    def typical_atoms(self) -> float | None:
+        """Of a batch, if that is known without reading any."""
+        return None
 
     def sample(self, task: str, turn: int) -> Batch | None:
         """A training batch that is not for an update. None if `min_pair_dist` has emptied it."""
@@ -79,14 +83,18 @@ class GlobalFeed:
         with without_races(), closing(self._reader):
             yield
 
-    def windows(self, numbers: Iterable[range]) -> Iterator[list[Batch]]:
+    def windows(self, numbers: Iterable[range]) -> Iterator[Window]:
         started = map(self._start, numbers)
         ahead = deque(itertools.islice(started, self._reader.workers + 1))
         while ahead:
             own, picks, wait = ahead.popleft()
             window = [self._usable(*each) for each in zip(own, picks, wait(), strict=True)]
             ahead.extend(itertools.islice(started, 1))
-            yield window
+            yield Window.of(window, window[-1].task)
+
+    def typical_atoms(self) -> float | None:
+        picks = [self._samples.of_task(task, turn) for task in self._sources for turn in range(8)]
+        return sum(frame.atoms for pick in picks for frame in pick.frames) / len(picks)
 
     def _start(self, window: range) -> tuple[Sequence[int], list[Pick], Callable[[], Arrays]]:
         own = dealt(window, self._trainer.rank, self._trainer.ranks)

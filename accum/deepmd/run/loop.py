@@ -10,7 +10,7 @@ from typing import Any
 
 from ... import Accumulator, ConfigError, Counters, Update
 from .. import signals
-from ..data.batch import Batch
+from ..data.batch import Window
 from ..input.settings import Settings
 from ..internals import log
 from ..trainers import Trainer, backend_of
@@ -63,6 +63,7 @@ class Loop:
             self.acc.load_state_dict(Counters(updates=self.plan.windows(0, 0, self.position)[0]))
         else:
             checkpoints.restore(self.acc, saved)
+            self._driver.limit.restore(saved.get("max_atoms"))
             self._journal.clipped, self._journal.applied = int(saved["clipped"]), int(saved["applied"])
 
     @property
@@ -99,6 +100,7 @@ class Loop:
                 trainer.validate_fully(span.start, span.stop, rate)
                 stopping = self._on_any_rank(bool(sigterm)) and span.stop < end
                 if stopping or span.crosses(stock.save_freq) or span.stop == end:
+                    self._driver.limit.share()
                     trainer.save(span.stop, rate)
                 if stopping:
                     self._stop()
@@ -111,24 +113,25 @@ class Loop:
                 display.finish()
 
     def _announce(self) -> None:
-        log.info(reporting.startup_line(self.trainer, self.plan, self.position, self._index))
+        line = reporting.startup_line(self.trainer, self.plan, self.position, self._index)
+        log.info(line + self._driver.advice(self._feed.typical_atoms(), self.plan.acc_freq(self._index)))
         reporting.report_order(
             self.trainer, self._feed.fingerprint, self._saved, self.position, self._batches
         )
         if self.trainer.stock.display_in_training and (redone := self._journal.start(self.position)):
             log.info("accum: dropped %d lines from after the checkpoint in %s.", redone, self._journal.path)
 
-    def train(self, span: Span, window: list[Batch], display: Display) -> None:
+    def train(self, span: Span, window: Window, display: Display) -> None:
         """One window, at the rate of its first position."""
         trainer, rate = self.trainer, self.trainer.rate(span.start)
-        self._show_gradients = lambda update: display.gradients(span, window[-1].task, update)
+        self._show_gradients = lambda update: display.gradients(span, window.task, update)
         trainer.set_rate(rate)
         update = self._driver.run(window, rate)
         self.position, self._batches = span.stop, self._batches + self.plan.total(span)
         self._journal.count(update)
         if trainer.rank == 0 and display.due(span):
             self._record(span, update)
-        display.window(span, window[-1].task, update)
+        display.window(span, window.task, update)
 
     def _after_update(self, update: Update) -> None:
         self.trainer.after_update()
@@ -151,6 +154,7 @@ class Loop:
             "clipped": self._journal.clipped,
             "applied": self._journal.applied,
             "batches": self._batches,
+            "max_atoms": self._driver.limit.found,
             "seed": self.trainer.origin.seed,
             "data": self._feed.fingerprint,
             "counters": asdict(self.acc.counters),

@@ -227,6 +227,11 @@ class Trainer(ABC):
         """Have batches hold their frames along an axis, so that they can be cut apart."""
         return
 
+    @property
+    def ragged(self) -> bool:
+        """Whether some training batches have no axis of frames."""
+        return False
+
     def batch_sizes(self) -> list[int]:
         """Frames a batch, for each system that says so."""
         loaders = [self.of_task("training_dataloader", task) for task in self.tasks]
@@ -286,6 +291,10 @@ class Trainer(ABC):
             self.framework.seed(batch.seed)
         model = self.wrapper if learning else self.inner
         return model(**batch.inputs, cur_lr=rate, label=batch.labels, task_key=batch.task)[1:]
+
+    def predicting(self) -> Scope:
+        """What the wrapper's `forward` has around the model's."""
+        return nullcontext()
 
     def updating(self) -> Scope:
         """Around anything that steps the optimizer."""

@@ -13,7 +13,7 @@ from ..data.database import Database
 from ..data.order import Order, Pick, Source
 from ..data.systems import FlatSystems
 from ..internals import replaced
-from .base import Errors, Origin
+from .base import Errors, Origin, Scope
 from .pytorch import TorchTrainer
 
 
@@ -61,6 +61,14 @@ class PtExpt(TorchTrainer):
         ):
             if hasattr(data, "use_ragged_batches"):
                 data.use_ragged_batches(False)
+
+    @property
+    def ragged(self) -> bool:
+        readers = [getattr(data, "_reader", None) for data in self.stock.training_data_by_task.values()]
+        return any(getattr(reader, "ragged_batches", False) for reader in readers)
+
+    def predicting(self) -> Scope:
+        return self.inner.matmul_precision.applied(training=self.inner.training)
 
     def batch_sizes(self) -> list[int]:
         every = self.stock.training_data_by_task.values()
