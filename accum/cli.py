@@ -1,4 +1,4 @@
-"""`accum`: `dp`'s command line with exact accumulation, and two commands of its own."""
+"""`accum`: `dp`'s command line with exact accumulation, two commands of its own, and MACE's."""
 
 from __future__ import annotations
 
@@ -9,13 +9,15 @@ from . import AccumError, ConfigError, __version__
 
 HELP = """\
 usage: accum (--pt | --pd | --pt-expt) COMMAND ...
+       accum mace ARGS...
 
-DeePMD-kit's dp, with gradient accumulation that equals the large batch.
+DeePMD-kit's dp and MACE's mace_run_train, with gradient accumulation that equals the large batch.
 
 commands:
   train INPUT    train as dp does, with an exact training.acc_freq; takes all of dp train's flags
   verify INPUT   compare the accumulated gradient with that of one large batch, on your model and data
   plot RUN...    draw the errors and the accumulation log of some runs into one PNG
+  mace ARGS...   train as mace_run_train does, with two more flags: --max_atoms and --acc_freq
   freeze, test, compress, ...
                  passed on to dp
 
@@ -38,6 +40,14 @@ def _dispatch(argv: list[str]) -> int:
     if at is None:
         print(f"accum {__version__}\n" if "--version" in argv else HELP, end="")
         return 0 if {"-h", "--help", "--version"}.intersection(argv) else 2
+    if argv[at] == "mace":
+        if at:
+            raise ConfigError(
+                f"{argv[0]} stands before `mace`. Put MACE's flags after it: accum mace ARGS..."
+            )
+        from .mace import command as mace
+
+        return mace.main(argv[1:])
     if argv[at] == "plot":
         from .deepmd.tools import plot
 

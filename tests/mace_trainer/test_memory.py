@@ -33,6 +33,14 @@ def test_auto_survives_a_cap_that_stops_stock(real_data, tmp_path):
     assert_same(torch.load(tmp_path / "result.pt", weights_only=False), run(stock, tmp_path / "free", argv))
 
 
+def test_the_benchmark_runs_and_memory_is_bounded(real_data, tmp_path):
+    script = launch.ROOT / "benchmarks" / "mace_memory.py"
+    small = ["--hidden_irreps=4x0e", "--r_max=3", "--epochs=2"]
+    _, table = launch.run([sys.executable, script, real_data / "water", *small], tmp_path)
+    one, whole, ours = (int(row.split("|")[2]) for row in table.splitlines()[2:])
+    assert whole - one > 200 and ours - one < (whole - one) / 8
+
+
 @pytest.fixture
 def fails(monkeypatch):
     """Makes the model run out of memory wherever `when(training, frames, atoms)` holds."""
