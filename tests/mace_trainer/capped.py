@@ -1,4 +1,4 @@
-"""Runs stock or accum with only so much memory to spare once training begins, and saves the result."""
+"""Runs accum with only so much memory to spare once training begins, and saves the result."""
 
 import re
 import resource
@@ -11,7 +11,7 @@ from mace import tools
 from mace_trainer import runs
 
 if __name__ == "__main__":
-    command, room, *argv = sys.argv[1:]
+    room, *argv = sys.argv[1:]
     train = tools.train
 
     def capped_train(**keywords):
@@ -20,4 +20,4 @@ if __name__ == "__main__":
         train(**keywords)
 
     tools.train = capped_train
-    torch.save(runs.run(getattr(runs, command), command, argv), "result.pt")
+    torch.save(runs.run(runs.accum_mace, "capped", argv), "result.pt")

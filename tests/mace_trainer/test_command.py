@@ -35,7 +35,8 @@ def test_with_maces_defaults_and_stock_tools_afterwards(data, tmp_path):
     assert 1000 * np.sqrt(np.mean(errors**2)) == pytest.approx(reported, abs=0.06)
 
 
-def test_the_plots_are_cut_too(data, tmp_path):
+def test_the_plots_are_cut_too(data, tmp_path, monkeypatch):
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)  # drawing is slow
     plain = run(accum_mace, tmp_path / "plain", arguments(data, max_atoms=20))
     plotted = run(accum_mace, tmp_path / "plotted", arguments(data, max_atoms=20, plot="True"))
     assert len(plotted.passes) > len(plain.passes)

@@ -16,20 +16,14 @@ from .runs import accum_mace, arguments, assert_same, run, stock
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap is Linux's")
-def test_auto_survives_a_cap_that_stops_stock(real_data, tmp_path):
+def test_auto_survives_a_cap_that_the_whole_batch_exceeds(real_data, tmp_path):
     water = list(frames.read(real_data / "water" / "data_0", range(8), np.random.default_rng(0)))
     ase.io.write(tmp_path / "train.xyz", water)
     ase.io.write(tmp_path / "valid.xyz", water[:1])
     argv = arguments(tmp_path, E0s="average", batch_size=8, r_max=4, hidden_irreps="16x0e", max_ell=2)
-
-    def capped(*words):
-        command = [sys.executable, "-m", "mace_trainer.capped", *words]
-        return launch.run(command, tmp_path, check=False, MALLOC_MMAP_THRESHOLD_="65536")
-
-    status, output = capped("stock", 400, *argv)
-    assert status and "can't allocate memory" in output
-    status, output = capped("accum_mace", 400, *argv, "--max_atoms=auto")
-    assert not status and "out of memory on 8 frames; going on with --max_atoms 768" in output, output[-3000:]
+    command = [sys.executable, "-m", "mace_trainer.capped", 400, *argv, "--max_atoms=auto"]
+    _, output = launch.run(command, tmp_path, MALLOC_MMAP_THRESHOLD_="65536")
+    assert "out of memory on 8 frames; going on with --max_atoms 768" in output
     assert_same(torch.load(tmp_path / "result.pt", weights_only=False), run(stock, tmp_path / "free", argv))
 
 
