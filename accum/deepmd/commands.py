@@ -12,18 +12,38 @@ from pathlib import Path
 from typing import Any
 
 from .. import ConfigError
-from . import plugin
+from . import plugin, signals
 from .input import checks
 from .input.settings import Settings
 from .internals import replaced
+from .run import starting
+from .run.starting import Start
 from .tools.verify import Verifier
 from .trainers import BACKENDS, Trainer
 
 
-def _prepare(argv: list[str]) -> tuple[type[Trainer], argparse.Namespace, dict[str, Any]]:
-    from deepmd.main import BACKEND_TABLE, parse_args
+def _parse(argv: list[str]) -> argparse.Namespace:
+    """Stock's flags, and `--resume`."""
+    import deepmd.main
 
-    flags = parse_args(argv)
+    parser = deepmd.main.main_parser()
+    (commands,) = (action for action in parser._actions if action.dest == "command")
+    train = commands.choices["train"]
+    train.add_argument(
+        "--resume",
+        action="store_true",
+        help="Go on from the newest checkpoint that loads. Without one, start as the other flags say.",
+    )
+    for short in ("--r", "--re", "--res"):  # they have always meant --restart
+        train._option_string_actions[short] = train._option_string_actions["--restart"]
+    with replaced(deepmd.main, main_parser=lambda: parser):
+        return deepmd.main.parse_args(argv)
+
+
+def _prepare(argv: list[str]) -> tuple[type[Trainer], argparse.Namespace, dict[str, Any]]:
+    from deepmd.main import BACKEND_TABLE
+
+    flags = _parse(argv)
     backend = BACKENDS.get(BACKEND_TABLE.get(flags.backend, ""))
     if backend is None:
         raise ConfigError(f"the {flags.backend} backend is not supported. Put --pt, --pd or --pt-expt first.")
@@ -32,13 +52,21 @@ def _prepare(argv: list[str]) -> tuple[type[Trainer], argparse.Namespace, dict[s
     return backend, flags, content
 
 
-def _run(backend: type[Trainer], flags: argparse.Namespace, content: dict[str, Any]) -> None:
-    with plugin.using(content):
+def _run(
+    backend: type[Trainer], flags: argparse.Namespace, content: dict[str, Any], start: Start | None = None
+) -> None:
+    with plugin.using(content, start):
         backend.module("entrypoints.main").main(flags)
 
 
 def train(argv: list[str]) -> int:
-    _run(*_prepare(argv))
+    with signals.quiet_interrupt():
+        backend, flags, content = _prepare(argv)
+        start = starting.choose(backend, vars(flags), content, flags.resume)
+        if start.finished:
+            print(start.finished)
+        else:
+            _run(backend, flags, content, start)
     return 0
 
 
@@ -46,6 +74,7 @@ def verify(argv: list[str]) -> int:
     """`argv` is a `train` command line. The trainer is built as for it, with every output sent elsewhere."""
     backend, flags, content = _prepare(argv)
     settings, verdicts = Settings.of(content["training"]), []
+    starting.check_sources(backend, vars(flags), settings.step_unit)
 
     def check(trainer: Any) -> None:
         verifier = Verifier(backend(trainer), settings)

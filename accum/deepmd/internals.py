@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -11,7 +13,24 @@ from .. import ConfigError
 
 log = logging.getLogger("deepmd.accum")
 
-TESTED_VERSION = "3.2.0"
+TESTED_VERSIONS = ("3.1.3", "3.2.0")
+
+
+def installed_release() -> tuple[int, ...]:
+    """DeePMD-kit's, without importing it. Empty if that is not known."""
+    try:
+        return tuple(map(int, re.findall(r"\d+", importlib.metadata.version("deepmd-kit"))[:3]))
+    except importlib.metadata.PackageNotFoundError:
+        return ()
+
+
+def check_release() -> None:
+    # A build from a shallow clone calls itself 0.1.
+    if (1,) <= (release := installed_release()) < (3, 1, 3):
+        raise ConfigError(
+            f"DeePMD-kit {'.'.join(map(str, release))} is too old: accum needs {TESTED_VERSIONS[0]} or "
+            f"later. Install the tested version: pip install deepmd-kit=={TESTED_VERSIONS[-1]}"
+        )
 
 
 def require(owner: Any, names: str, what: str) -> None:
@@ -21,7 +40,7 @@ def require(owner: Any, names: str, what: str) -> None:
     if missing := [name for name in names.split() if not hasattr(owner, name)]:
         raise ConfigError(
             f"The {what} of DeePMD-kit {__version__} has no `{missing[0]}`, which accum relies on. "
-            f"Install the tested version: pip install deepmd-kit=={TESTED_VERSION}"
+            f"Install the tested version: pip install deepmd-kit=={TESTED_VERSIONS[-1]}"
         )
 
 

@@ -1,7 +1,7 @@
 """Loaded by DeePMD-kit's entry points, so that plain `dp` uses accum for an input with `training.accum`.
 
 It teaches the schema that key, and hooks each backend's `Trainer` and `train` when they are imported.
-For an input without the key, the hooks only pass the call on.
+For an input without the key, the hooks only pass the call on, and warn if it sets `acc_freq`.
 """
 
 from __future__ import annotations
@@ -9,31 +9,34 @@ from __future__ import annotations
 import functools
 import importlib.util
 import inspect
+import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from dargs import Argument
 
-from .. import ConfigError
+from .. import AccumError, ConfigError
+from . import signals
 from .data.reader import without_races
 from .input import checks, reading, settings
-from .internals import log, replaced, require
-from .run import building
+from .internals import check_release, log, replaced, require
+from .run import building, starting
 from .run.loop import attach
+from .run.starting import Start
 from .trainers import BACKENDS, Trainer
 
-_chosen: ContextVar[dict[str, Any] | None] = ContextVar("accum_input", default=None)
+_chosen: ContextVar[tuple[dict[str, Any], Start] | None] = ContextVar("accum_input", default=None)
 
 
 @contextmanager
-def using(content: dict[str, Any]) -> Iterator[None]:
+def using(content: dict[str, Any], start: Start | None = None) -> Iterator[None]:
     """Have stock's `train` run this checked input through accum, with or without the key."""
-    token = _chosen.set(content)
+    token = _chosen.set((content, start or Start()))
     try:
         yield
     finally:
@@ -62,7 +65,9 @@ def _hook_trainer(backend: type[Trainer], module: ModuleType) -> None:
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
         call = inspect.signature(stock_init).bind(self, *args, **kwargs)
         training = call.arguments.get("config", {}).get("training", {})
-        wanted = "accum" in training or _chosen.get() is not None
+        if chosen := _chosen.get():
+            backend.origin_of(self).resumed = chosen[1].resumed
+        wanted = "accum" in training or chosen is not None
         with building.constructing(backend, self, call.arguments, wanted):
             stock_init(*call.args, **call.kwargs)
 
@@ -71,6 +76,12 @@ def _hook_trainer(backend: type[Trainer], module: ModuleType) -> None:
         origin = backend.origin_of(self)
         if origin.run is None and origin.wanted:
             attach(self, origin.training.get("acc_freq", 1), origin.training.get("accum") or {})
+        if origin.run is None and origin.training.get("acc_freq", 1) != 1 and not getattr(self, "rank", 0):
+            log.warning(
+                "accum: without training.accum, dp %s. To accumulate exactly, add "
+                '"accum": {} to the section training, or run accum in place of dp.',
+                backend.stock_acc_freq,
+            )
         (origin.run or functools.partial(stock_run, self))()
 
     module.Trainer.__init__, module.Trainer.run = init, run
@@ -84,28 +95,78 @@ def _asks_for_accum(path: str) -> bool:
         return False  # stock will say what is wrong
 
 
+def _entering(
+    backend: type[Trainer], flags: Mapping[str, Any], proceed: Callable[[], None], stock: Callable[[], None]
+) -> None:
+    """Call `proceed` with an input chosen, or `stock` if it is not for accum."""
+    if _chosen.get() is not None:
+        return proceed()
+    if not _asks_for_accum(flags.get("input_file", "")):
+        return stock()
+    try:
+        with signals.quiet_interrupt():
+            require_hooks(backend)
+            content = checks.load(backend, flags)
+            start = starting.choose(backend, flags, content)
+            if start.finished:
+                return print(start.finished)
+            with using(content, start):
+                proceed()
+    except AccumError as error:
+        print(f"accum: error: {error}", file=sys.stderr)
+        raise SystemExit(2 if isinstance(error, ConfigError) else 1) from None
+
+
 def _hook_train(backend: type[Trainer], module: ModuleType) -> None:
-    stock_train = module.train
+    stock_train, stock_main = module.train, getattr(module, "main", None)
 
     @functools.wraps(stock_train)
     def train(*args: Any, **kwargs: Any) -> None:
-        flags = inspect.signature(stock_train).bind(*args, **kwargs).arguments
-        content = _chosen.get()
-        if content is None:
-            if not _asks_for_accum(flags.get("input_file", "")):
-                return stock_train(*args, **kwargs)
-            try:
-                require_hooks(backend)
-                content = checks.load(backend, flags)
-            except ConfigError as error:
-                print(f"accum: error: {error}", file=sys.stderr)
-                raise SystemExit(2) from None
-        reader = sys.modules[backend.input_module]
-        require(reader, "j_loader", "training entry point")
-        with using(content), replaced(reader, j_loader=lambda _: content), backend.command(), without_races():
-            return stock_train(*args, **kwargs)
+        call = inspect.signature(stock_train).bind(*args, **kwargs)
+        proceed = functools.partial(_train, backend, stock_train, call.arguments)
+        _entering(backend, call.arguments, proceed, lambda: stock_train(*args, **kwargs))
 
     vars(module)["train"] = train
+    if stock_main is None:
+        return
+
+    @functools.wraps(stock_main)
+    def main(args: Any = None) -> None:
+        """It opens the log before it calls `train`."""
+        stock = functools.partial(stock_main, args)
+        if getattr(args, "command", None) != "train":
+            return stock()
+        _entering(backend, {**vars(args), "input_file": args.INPUT}, _appending_to_log()(stock), stock)
+
+    vars(module)["main"] = main
+
+
+@contextmanager
+def _appending_to_log() -> Iterator[None]:
+    """Stock would empty the file of `--log-path` at every start."""
+    from deepmd.loggers import loggers
+
+    names = {**vars(logging), "FileHandler": lambda path, mode: logging.FileHandler(path)}
+    with replaced(loggers, logging=SimpleNamespace(**names)):
+        yield
+
+
+def _train(backend: type[Trainer], stock_train: Callable[..., None], flags: Mapping[str, Any]) -> None:
+    chosen = _chosen.get()
+    assert chosen is not None
+    content, start = chosen
+    reader = sys.modules[backend.input_module]
+    require(reader, "j_loader update_deepmd_input", "training entry point")
+    convert = reader.update_deepmd_input
+
+    def with_model(config: dict[str, Any], **options: Any) -> Any:
+        return convert({**config, "model": start.model or config["model"]}, **options)
+
+    for warning in start.warnings:
+        log.warning(warning)
+    reads = replaced(reader, j_loader=lambda _: content, update_deepmd_input=with_model)
+    with reads, backend.command(), without_races():
+        stock_train(**{name: start.flags.get(name, v) for name, v in {"restart": None, **flags}.items()})
 
 
 Hook = Callable[[ModuleType], None]
@@ -126,6 +187,8 @@ def _apply(module: ModuleType) -> None:
 
 def require_hooks(backend: type[Trainer]) -> None:
     """Fail clearly if stock would train without accum."""
+    check_release()
+    backend.check_installed()
     for name, (needs, _) in _HOOKS.items():
         if name.startswith(("deepmd.utils.", f"deepmd.{backend.name}.")):
             module = importlib.import_module(name) if importlib.util.find_spec(name) else None

@@ -1,35 +1,44 @@
-"""SIGTERM, which a batch system sends to every process of a job some time before it kills them."""
+"""The signals that ask a run to stop. A batch system sends them to every process of a job."""
 
 from __future__ import annotations
 
 import os
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
-EXIT_STATUS = 128 + signal.SIGTERM
+STOPS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
+
+
+def exit_status(number: int) -> int:
+    return 128 + int(number)
 
 
 @contextmanager
-def noting_sigterm() -> Iterator[list[int]]:
-    """A list that is no longer empty once SIGTERM has come."""
-    received: list[int] = []
-    if threading.current_thread() is not threading.main_thread():
-        yield received
-        return
+def handled(note: Callable[[int], None]) -> Iterator[None]:
+    """Have `note` called with the number of each that comes. Only the main thread can ask for that."""
     owner = os.getpid()
 
-    def note(number: int, _: object) -> None:
-        if os.getpid() != owner:  # a forked child that its parent wants gone
-            os._exit(EXIT_STATUS)
-        received.append(number)
+    def handle(number: int, _: object) -> None:
+        if os.getpid() == owner:
+            note(number)
+        elif number == signal.SIGTERM:  # a forked child that its parent wants gone
+            os._exit(exit_status(number))
 
-    before = signal.signal(signal.SIGTERM, note)
+    with ExitStack() as stack:
+        for number in STOPS if threading.current_thread() is threading.main_thread() else ():
+            stack.callback(signal.signal, number, signal.signal(number, handle) or signal.SIG_DFL)
+        yield
+
+
+@contextmanager
+def quiet_interrupt() -> Iterator[None]:
+    """Ctrl-C before training has begun, when there is nothing to save."""
     try:
-        yield received
-    finally:
-        signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
+        yield
+    except KeyboardInterrupt:
+        raise SystemExit(exit_status(signal.SIGINT)) from None
 
 
 def outlive_sigterm(_worker: int) -> None:

@@ -13,7 +13,7 @@ from dargs.dargs import ArgumentError
 
 from ... import ConfigError
 from ... import config as schema
-from ..internals import log
+from ..internals import check_release, log
 from ..trainers import Trainer
 from . import reading
 from .settings import Settings, as_count, clean, counts_epochs
@@ -21,13 +21,8 @@ from .settings import Settings, as_count, clean, counts_epochs
 
 def load(backend: type[Trainer], flags: Mapping[str, Any]) -> dict[str, Any]:
     """The input that `flags`, the arguments of stock's `train`, name: cleaned, and known to be good."""
+    check_release()
     backend.check_installed()
-    for flag in ("init_model", "restart", "finetune", "init_frz_model"):
-        path = flags.get(flag)
-        # --finetune also takes the names of published models.
-        named = flag == "finetune" and not str(path).endswith((".pt", ".pd", ".pte", ".pt2"))
-        if path and not named and not any(Path(path + end).is_file() for end in ("", backend.suffix)):
-            raise ConfigError(f"--{flag.replace('_', '-')} {path}: there is no such file. Check the path.")
     try:
         content = reading.read(flags["input_file"])
         _check(backend, content, borrowed_model=bool(flags.get("use_pretrain_script")))
@@ -62,7 +57,7 @@ def _check(backend: type[Trainer], content: dict[str, Any], borrowed_model: bool
                 "accum: training.%s has no effect, since DeePMD-kit lacks it on %s.", name, backend.title
             )
     for where, data in _data_sections(training):
-        _check_data(where, data)
+        _check_data(backend, where, data)
 
 
 def _normalized(backend: type[Trainer], content: dict[str, Any], borrowed_model: bool) -> dict[str, Any]:
@@ -98,23 +93,34 @@ def _data_sections(training: dict[str, Any]) -> Iterator[tuple[str, dict[str, An
             raise ConfigError(f"{prefix}.training_data is missing.")
         for name in ("training_data", "validation_data"):
             if task.get(name):
-                yield f"{prefix}.{name}.systems", task[name]
+                yield f"{prefix}.{name}", task[name]
 
 
-def _check_data(where: str, data: dict[str, Any]) -> None:
-    from deepmd.dpmodel.utils.lmdb_data import is_lmdb
+def _check_data(backend: type[Trainer], section: str, data: dict[str, Any]) -> None:
     from deepmd.utils.data_system import process_systems
 
-    systems = data["systems"]
+    systems, where = data["systems"], f"{section}.systems"
     if not systems:
         raise ConfigError(f"{where} is empty. Name at least one system.")
-    for system in [systems] if isinstance(systems, str) else systems:
+    paths = [systems] if isinstance(systems, str) else systems
+    for system in paths:
         if not Path(system.split("#")[0]).exists():
             raise ConfigError(f"{where}: {system} does not exist. Paths are relative to {Path.cwd()}.")
-        if Path(system).is_dir() and not is_lmdb(system) and not data.get("rglob_patterns"):
+        if not backend.is_database(system) and Path(system).is_dir() and not data.get("rglob_patterns"):
             found = process_systems(system)
             if not found:
                 raise ConfigError(f"{where}: {system} holds no system (a folder with type.raw and set.*).")
             for folder in found:
                 if not any(Path(folder).glob("set.*/coord.npy")):
                     raise ConfigError(f"{where}: {folder} has no set.*/coord.npy.")
+    if data.get("sys_probs") is not None and not any(map(backend.is_database, paths)):
+        _check_chances(section, data["sys_probs"], len(process_systems(systems, data.get("rglob_patterns"))))
+
+
+def _check_chances(section: str, chances: list[float], systems: int) -> None:
+    where = f"{section}.sys_probs"
+    if len(chances) != systems:
+        raise ConfigError(f"{where} has {len(chances)} entries for {systems} systems. Fix the list.")
+    given = sum(chance for chance in chances if chance >= 0)
+    if given > 1 + 1e-8 or (given < 1 - 1e-5 and min(chances) >= 0):
+        raise ConfigError(f"{where} adds up to {given:g}. Make it 1, or let negative entries share the rest.")

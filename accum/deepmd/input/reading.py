@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -120,6 +121,23 @@ def _measure(events: Any) -> None:
             raise ConfigError(f"{where}its aliases expand to more than 64 MB. Use fewer.")
 
 
+def _odd_indentation(text: str, numbers: Iterable[int], tabs: bool = True) -> str:
+    """Names the first of these lines, counted from 0, that is indented with anything but spaces."""
+    lines = text.split("\n")
+    for number in numbers:
+        match = re.match(r"[ -]*([^\S \r])", lines[number]) if 0 <= number < len(lines) else None
+        if match and (tabs or match[1] != "\t"):
+            name = {"\t": "a tab", "\xa0": "a non-breaking space"}.get(match[1], f"U+{ord(match[1]):04X}")
+            return f"line {number + 1} is indented with {name}, which YAML does not allow. Use plain spaces."
+    return ""
+
+
+def _has_odd_key(node: Any) -> bool:
+    if isinstance(node, dict):
+        return any(str(key)[:1].isspace() or _has_odd_key(value) for key, value in node.items())
+    return isinstance(node, list) and any(map(_has_odd_key, node))
+
+
 def _yaml(text: str) -> Any:
     import yaml
 
@@ -140,11 +158,16 @@ def _yaml(text: str) -> Any:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         if "nesting depth" in str(error.problem):  # libyaml reads ahead, and may reach its own limit first
             raise ConfigError(line + _TOO_DEEP) from None
-        raise ConfigError(f"{line}not valid YAML ({error.problem}).") from None
+        marks = [mark.line for mark in (error.problem_mark, error.context_mark) if mark]
+        blank = _odd_indentation(text, marks) or _odd_indentation(text, range(max(marks, default=0)), False)
+        raise ConfigError(blank or f"{line}not valid YAML ({error.problem}).") from None
     except ConfigError:
         raise
     except (yaml.YAMLError, ValueError) as error:
         raise ConfigError(f"not valid YAML ({' '.join(str(error).split())}).") from None
+    # YAML takes a non-breaking space for a letter, so it may also end up in a key without any error.
+    if _has_odd_key(content) and (blank := _odd_indentation(text, range(text.count("\n") + 1), tabs=False)):
+        raise ConfigError(blank)
     if content is None:
         raise ConfigError("the file is empty but for comments.")
     return content

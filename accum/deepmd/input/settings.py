@@ -53,12 +53,19 @@ def arguments() -> list[Argument]:
         key("ramp", [dict, type(None)], None, _is_ramp,
             'a mapping from update index (>= 0) to acc_freq (>= 1), such as {"0": 2, "1000": 8}',
             '`{"update index": acc_freq, ...}`. `acc_freq` holds until the first index.'),
+        key("resume", bool, False, lambda _: True, "true or false",
+            "As the flag `--resume`: go on from the newest checkpoint that loads, if there is one."),
         *(argument for argument in config.arguments() if argument.name in _FROM_THE_ENGINE),
     ]  # fmt: skip
 
 
 def counts_epochs(training: Mapping[str, Any]) -> bool:
     return bool(training.get("numb_epoch") or training.get("num_epoch_dict"))
+
+
+def length_of(training: Mapping[str, Any]) -> str:
+    """How long the input asks the run to be."""
+    return repr([training.get(name) or None for name in ("numb_steps", "numb_epoch", "num_epoch_dict")])
 
 
 def clean(keys: Any) -> Any:
@@ -78,6 +85,7 @@ class Settings:
     global_acc_freq: int | None
     max_atoms: int | str | None
     pack: bool
+    resume: bool
     ramp: dict[int, int]
     nonfinite: str
     lr_scale: float

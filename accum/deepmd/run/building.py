@@ -7,11 +7,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
+
 from ..data.batch import cut, frames_per_piece
 from ..data.order import Source
 from ..input.settings import Settings, counts_epochs
 from ..internals import replaced
 from ..trainers import Trainer
+from . import finite
 
 
 def _with_epochs_in_units(training: dict[str, Any], batches: float) -> dict[str, Any]:
@@ -51,6 +54,8 @@ def constructing(backend: type[Trainer], stock: Any, call: dict[str, Any], wante
     """Around the constructor of `stock`. `call` has its arguments, which this may change."""
     origin, training = backend.origin_of(stock), call.get("config", {}).get("training", {})
     origin.training, origin.restart, origin.wanted = training, call.get("restart_model"), wanted
+    origin.validating = call.get("config", {}).get("validating")
+    origin.weights = call.get("init_model") or call.get("finetune_model")
     origin.epoch_batches = 1 if counts_epochs(training) else None
     if not wanted:
         yield
@@ -79,6 +84,8 @@ def constructing(backend: type[Trainer], stock: Any, call: dict[str, Any], wante
             training = _with_epochs_in_units(training, batches)
         call["config"] = {**call["config"], "training": training}
     with backend.constructing(origin), ExitStack() as stack:
+        if origin.validating:
+            stack.enter_context(backend.keeping_best(origin))
         for task, source in sources.items() if origin.ordered else ():
             backend.order_statistics(data[task], source, origin)
         if settings.max_atoms is not None:
@@ -88,4 +95,8 @@ def constructing(backend: type[Trainer], stock: Any, call: dict[str, Any], wante
             stack.enter_context(
                 replaced(module, make_stat_input=lambda *a, **k: _cut_samples(sample(*a, **k), limit))
             )
-        yield
+        try:
+            yield
+        except np.linalg.LinAlgError as error:
+            what = f"The initial statistics failed ({error})"
+            raise finite.bad_start(what, framework, sources.values(), origin.seed) from error

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ... import Accumulator, ConfigError, Counters, NonFiniteError
+from .. import files
 from ..internals import log
 from ..trainers import Trainer
+from ..trainers.frameworks import Framework
+from . import finite
 
 KEY = "accum"
 FORMAT = 2
+ADVICE = " Name another checkpoint, or use --resume, which takes the newest that loads."
 
 
 def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
@@ -25,14 +26,28 @@ def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def resume_point(trainer: Trainer, step_unit: str) -> tuple[int, dict[str, Any]]:
-    """The position at which training goes on, and accum's own part of the checkpoint, which may be empty."""
-    if not trainer.stock.restart_training:
-        return 0, {}
-    path = trainer.origin.restart
-    checkpoint = trainer.framework.load(path) if path else {}
+def read(framework: Framework, path: Path | str) -> dict[str, Any]:
+    try:
+        checkpoint = framework.load(str(path))
+    except MemoryError:
+        raise
+    except Exception as error:  # what a damaged pickle or archive raises has no one kind
+        cause = f"it is cut short, damaged or no checkpoint ({type(error).__name__}, {_size(path)} bytes)"
+        cause = str(error.strerror) if isinstance(error, PermissionError) else cause
+        raise ConfigError(f"{path} does not load: {cause}.{ADVICE}") from error
+    if not isinstance(checkpoint, dict):
+        raise ConfigError(f"{path} holds a {type(checkpoint).__name__}, and no checkpoint.{ADVICE}")
+    return checkpoint
+
+
+def _size(path: Path | str) -> int:
+    return Path(path).stat().st_size
+
+
+def own_part(checkpoint: dict[str, Any], path: Path | str | None, step_unit: str) -> dict[str, Any]:
+    """What accum added, in today's format. Empty if stock wrote the checkpoint."""
     if (saved := checkpoint.get(KEY)) is None:
-        return trainer.stock_position(checkpoint), {}
+        return {}
     if saved["format"] > FORMAT:
         raise ConfigError(f"{path} was written by a newer accum (format {saved['format']}). Upgrade it.")
     if saved["step_unit"] != step_unit:
@@ -40,7 +55,17 @@ def resume_point(trainer: Trainer, step_unit: str) -> tuple[int, dict[str, Any]]
             f"{path} counts in {saved['step_unit']!r}, but training.accum.step_unit is {step_unit!r}. "
             "Set it back, or start a new schedule with --init-model."
         )
-    return int(saved["position"]), _from_format_1(saved) if saved["format"] == 1 else saved
+    return _from_format_1(saved) if saved["format"] == 1 else saved
+
+
+def resume_point(trainer: Trainer, step_unit: str) -> tuple[int, dict[str, Any]]:
+    """The position at which training goes on, and accum's own part of the checkpoint, which may be empty."""
+    if not trainer.stock.restart_training:
+        return 0, {}
+    path = trainer.origin.restart
+    checkpoint = read(trainer.framework, path) if path else {}
+    saved = own_part(checkpoint, path, step_unit)
+    return int(saved["position"]) if saved else trainer.stock_position(checkpoint), saved
 
 
 def restore(acc: Accumulator, saved: dict[str, Any]) -> None:
@@ -53,20 +78,18 @@ def restore(acc: Accumulator, saved: dict[str, Any]) -> None:
 
 def write(trainer: Trainer, checkpoint: dict[str, Any], path: Path, addition: dict[str, Any]) -> None:
     """Check the weights, add accum's state if training could go on from it, and write atomically."""
-    names = {name for name, _ in trainer.inner.named_parameters()}
-    for name, value in checkpoint["model"].items():
-        if name in names and not np.isfinite(trainer.framework.numpy(value)).all():
-            raise NonFiniteError(
-                f"{name} is not finite, so {path} was not written. Restart from the last checkpoint "
-                "with a lower rate."
-            )
+    if name := finite.first_bad(trainer.framework, checkpoint["model"]):
+        raise NonFiniteError(
+            f"{name} is not finite, so {path} was not written. Check the data, and restart from the last "
+            "checkpoint with a lower rate."
+        )
     if "optimizer" in checkpoint:
         checkpoint = {**checkpoint, KEY: {"format": FORMAT, **addition}}
-    scratch = path.with_name(f".{path.name}.partial")
-    try:
-        trainer.framework.lib.save(checkpoint, str(scratch))
-        with scratch.open("rb+") as file:
-            os.fsync(file.fileno())
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
+    with files.replacing(path) as scratch:
+        try:
+            trainer.framework.lib.save(checkpoint, str(scratch))
+        except RuntimeError as error:
+            # PyTorch's writer drops the system's reason. One more write brings it out.
+            with scratch.open("ab") as file:
+                file.write(bytes(1 << 20))
+            raise OSError(str(error).splitlines()[0]) from error

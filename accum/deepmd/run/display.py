@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from ... import Update
+from .. import files
 from ..internals import log
 from ..trainers import Trainer
 from . import metrics
 from .driver import Driver
 from .feeds import Feed
+from .finite import Watch
 from .plan import Plan, Span
 
 
@@ -37,22 +39,32 @@ class Display:
     """Open until `stack` closes."""
 
     def __init__(
-        self, trainer: Trainer, driver: Driver, feed: Feed, plan: Plan, start: int, stack: ExitStack
+        self,
+        trainer: Trainer,
+        driver: Driver,
+        feed: Feed,
+        watch: Watch,
+        plan: Plan,
+        start: int,
+        stack: ExitStack,
     ) -> None:
-        from deepmd.dpmodel.train.timing import TrainingTimer
-
         stock = trainer.stock
         self._trainer, self._driver, self._settings = trainer, driver, plan.settings
-        self._feed = feed
-        self._timer = TrainingTimer(start_step=start, num_steps=plan.end, disp_freq=stock.disp_freq)
+        self._feed, self._watch = feed, watch
+        self._timer = trainer.clock(start, plan.end)
         self._averages = getattr(stock, "disp_avg", False)
         self._trained: dict[str, _Mean] = defaultdict(_Mean)  # since the last row
         self._board: Any = None
         if trainer.rank == 0 and stock.display_in_training:
-            mode = "a" if stock.restart_training else "w"
-            self._file = stack.enter_context(open(stock.disp_file, mode))  # noqa: SIM115
+            with files.writing(stock.disp_file):
+                self._file = open(stock.disp_file, "a")  # noqa: SIM115
+            stack.callback(self._close)
         if trainer.rank == 0 and getattr(stock, "enable_tensorboard", False):
             self._board = stack.enter_context(trainer.summary_writer())
+
+    def _close(self) -> None:
+        with files.writing(self._file.name):
+            self._file.close()
 
     def due(self, span: Span) -> bool:
         stock = self._trainer.stock
@@ -101,19 +113,22 @@ class Display:
         return metrics.pool(finite, task) or dict.fromkeys(metrics.pool(records, task), math.inf)
 
     def _show(self, position: int, rate: float) -> None:
-        from deepmd.loggers.training import format_training_message, format_training_message_per_task
+        from deepmd.loggers.training import format_training_message_per_task
 
         trainer, trained, valid = self._trainer, {}, {}
         turn = position // max(trainer.stock.disp_freq, 1)
         trainer.wrapper.eval()
         with self._driver.acc.paused():
             for task in trainer.tasks:
-                mean = _Mean()
+                mean, errors = _Mean(), {}
                 if task not in self._trained and (batch := self._feed.sample(task, turn)):
-                    self._trained[task].add(self._driver.evaluate(batch, rate))
+                    sampled = self._driver.evaluate(batch, rate)
+                    bad = math.isnan(sampled.get("rmse", 0.0))  # `nonfinite` meets it when it is trained on
+                    self._trained[task].add(dict.fromkeys(sampled, math.inf) if bad else sampled)
                 for batch in self._feed.validation(task, turn):
-                    mean.add(self._driver.evaluate(batch, rate), trainer.validation_weight(batch))
-                valid[task] = mean.errors()
+                    if self._watch.admits(batch, errors := self._driver.evaluate(batch, rate)):
+                        mean.add(errors, trainer.validation_weight(batch))
+                valid[task] = mean.errors() or {name: math.nan for name in errors if "l2_" not in name}
                 trained[task] = self._trained[task].errors() or dict.fromkeys(valid[task], math.nan)
         trainer.wrapper.train()
         if trainer.rank != 0:
@@ -121,16 +136,15 @@ class Display:
         rate *= self._settings.lr_scale
         for task in trainer.tasks:
             prefix = f"{task}_" * trainer.multi_task
-            checked = bool(self._trained[task].weight)
-            log.info(format_training_message_per_task(position, prefix + "trn", trained[task], rate, checked))
+            log.info(format_training_message_per_task(position, prefix + "trn", trained[task], rate, False))
             if valid[task]:
-                log.info(format_training_message_per_task(position, prefix + "val", valid[task], None))
-        interval = self._timer.record(position)
+                log.info(format_training_message_per_task(position, prefix + "val", valid[task], None, False))
         if trainer.stock.timing_in_training:
-            log.info(format_training_message(position, interval.wall_time, interval.eta, interval.timestamp))
-        trainer.write_row(self._file, position, rate, trained, valid)
+            log.info(self._timer.lap(position))
+        with files.writing(self._file.name):
+            trainer.write_row(self._file, position, rate, trained, valid)
 
     def finish(self) -> None:
-        if self._trainer.stock.timing_in_training and (average := self._timer.format_average()):
+        if self._trainer.stock.timing_in_training and (average := self._timer.average()):
             log.info(average)
         log.info("Trained model has been saved to: %s", self._trainer.stock.save_ckpt)

@@ -9,9 +9,28 @@ from pathlib import Path
 from typing import Any
 
 from ... import ConfigError, Counters, Update
+from .. import files
 
 NAME = "accum.jsonl"
+CURVE = "lcurve.out"
 FORMAT = 1
+
+
+def path_for(curve: Path) -> Path:
+    return curve.with_name(NAME if curve.name == CURVE else f"{curve.name}.{NAME}")
+
+
+def find(curve: Path) -> Path | None:
+    """A learning curve's journal. It was once `accum.jsonl` whatever the curve's name, so that may be it."""
+    own, shared = path_for(curve), curve.with_name(NAME)
+    if own.is_file():
+        return own
+    if not (shared.is_file() and curve.is_file()) or curve.with_name(CURVE).exists():
+        return None
+    rows = {line.split()[0] for line in curve.read_text(errors="replace").splitlines() if line.strip()}
+    # A kill may have come between the last line of the one and of the other.
+    positions = [str(record["position"]) for record in read(shared)]
+    return shared if rows.issuperset(positions[:-1] or positions) else None
 
 
 def read(path: Path) -> list[dict[str, Any]]:
@@ -36,19 +55,10 @@ def read(path: Path) -> list[dict[str, Any]]:
 
 class Journal:
     def __init__(self, disp_file: str, step_unit: str, max_grad_norm: float | None) -> None:
-        self.path = Path(disp_file).with_name(NAME)
+        self.path = path_for(Path(disp_file))
         self._step_unit = step_unit
         self._max_grad_norm = max_grad_norm
         self.clipped = self.applied = 0  # since the last line
-
-    def start(self, position: int) -> int:
-        """Keep the lines up to `position`, and return how many described work that is being redone."""
-        records = read(self.path) if position and self.path.exists() else []
-        kept = [record for record in records if record["position"] <= position]
-        scratch = self.path.with_name(f".{NAME}.partial")
-        scratch.write_text("".join(json.dumps(record) + "\n" for record in kept))
-        scratch.replace(self.path)
-        return len(records) - len(kept)
 
     def count(self, update: Update) -> None:
         self.applied += update.applied
@@ -67,6 +77,6 @@ class Journal:
             "noise_scale": update.noise_scale,
             "suggested_acc_freq": suggestion,
         }
-        with self.path.open("a") as file:
+        with files.writing(self.path), self.path.open("a") as file:
             file.write(json.dumps(record) + "\n")
         self.clipped = self.applied = 0

@@ -6,20 +6,24 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from signal import Signals
+from typing import Any, NoReturn
 
-from ... import Accumulator, ConfigError, Counters, Update
-from .. import signals
+from ... import AccumError, Accumulator, ConfigError, Counters, NonFiniteError, Update
+from .. import files, signals
 from ..data.batch import Window
-from ..input.settings import Settings
+from ..input.outputs import Outputs
+from ..input.settings import Settings, length_of
 from ..internals import log
 from ..trainers import Trainer, backend_of
-from . import checkpoints, reporting
+from . import checkpoints, finite, reporting
 from .display import Display
 from .driver import Driver
 from .feeds import feed_for
 from .journal import Journal
+from .keeping import Keeper
 from .plan import Plan, Span
+from .stopping import Abandoned, Stopper
 
 
 def attach(stock: Any, acc_freq: Any, keys: dict[str, Any]) -> Accumulator:
@@ -40,6 +44,11 @@ def attach(stock: Any, acc_freq: Any, keys: dict[str, Any]) -> Accumulator:
             'The trainer was built for data_order "global". Put "data_order": "stock" into the input\'s '
             "training.accum before building it."
         )
+    if settings.resume and trainer.origin.resumed is None:
+        raise ConfigError(
+            "training.accum.resume works with `accum train` and `dp train`, but a script has built this "
+            "trainer already. Drop the key, and build the trainer with restart_model."
+        )
     loop = Loop(trainer, settings)
     trainer.origin.run = loop.run
     return loop.acc
@@ -59,6 +68,8 @@ class Loop:
         self._driver = Driver(trainer, settings, self._after_update)
         self._show_gradients: Callable[[Update], None] = lambda _: None
         self.acc = self._driver.acc
+        self._stopper, self._watch = Stopper(trainer, self._driver), finite.Watch(trainer, settings)
+        self._bias_due = False
         if not saved:
             self.acc.load_state_dict(Counters(updates=self.plan.windows(0, 0, self.position)[0]))
         else:
@@ -75,58 +86,88 @@ class Loop:
         trainer, stock, end = self.trainer, self.trainer.stock, self.plan.end
         self._feed = feed_for(trainer, self.settings)  # only now: a script may set a loader after `wrap`
         windows = self.plan.windows(self.position, self._index, end)[0]
+        self._bias_due = stock.change_bias_after_training and bool(windows or self._saved.get("bias_due"))
         with ExitStack() as stack:
             stack.callback(trainer.close)
-            if trainer.rank == 0:
-                self._announce()
-            sigterm = stack.enter_context(signals.noting_sigterm())
+            stack.enter_context(self._stopper.listening())
             stack.enter_context(reporting.engine_log())
             stack.enter_context(self._feed.reading())
+            finite.check_start(trainer)  # also the point by which every rank has read its checkpoint
+            self._keeper = self._announce()
             stack.enter_context(trainer.updating())
             stack.enter_context(trainer.saving_through(self._write_checkpoint))
-            display = Display(trainer, self._driver, self._feed, self.plan, self.position, stack)
+            display = Display(trainer, self._driver, self._feed, self._watch, self.plan, self.position, stack)
             profile = stack.enter_context(trainer.profiling(windows))
             bar = reporting.progress(self._index + windows, self._index, "update", trainer.rank == 0)
-            advance_bar, rate = stack.enter_context(bar), 0.0
+            advance_bar = stack.enter_context(bar)
             note_frames = stack.enter_context(reporting.frame_record(trainer.rank))
+            # A resumed run is one with the runs before it, whose updates count.
+            updates = 0 if trainer.origin.resumed else self.acc.counters.updates
             trainer.wrapper.train()
             for window in self._feed.windows(self.plan.numbers(self.position, self._index, self._batches)):
                 profile()
                 span = self.plan.span(self.position, self._index)
                 note_frames(span.start, window)
-                self.train(span, window, display)
+                try:
+                    self.train(span, window, display)
+                except Abandoned:
+                    self._save()
+                    self._stop(", and the window after it was abandoned")
                 advance_bar()
-                rate = trainer.rate(span.start) * self.settings.lr_scale
-                trainer.validate_fully(span.start, span.stop, rate)
-                stopping = self._on_any_rank(bool(sigterm)) and span.stop < end
-                if stopping or span.crosses(stock.save_freq) or span.stop == end:
-                    self._driver.limit.share()
-                    trainer.save(span.stop, rate)
-                if stopping:
-                    self._stop()
-            if windows and stock.change_bias_after_training:
+                if span.stop == end and self.acc.counters.updates == updates:
+                    raise self._watch.no_update(windows)
+                self._between_windows(span, display)
+            if self._bias_due:
                 trainer.change_bias()
-                trainer.save(end, rate)
-            elif end == 0:
-                trainer.save(0, 0.0)
+                self._bias_due = False
+                self._save()
+            elif end == 0 or (trainer.origin.resumed and not windows):  # a kill cut the last save short
+                self._save()
             if trainer.rank == 0:
                 display.finish()
 
-    def _announce(self) -> None:
-        line = reporting.startup_line(self.trainer, self.plan, self.position, self._index)
-        log.info(line + self._driver.advice(self._feed.typical_atoms(), self.plan.acc_freq(self._index)))
-        reporting.report_order(
-            self.trainer, self._feed.fingerprint, self._saved, self.position, self._batches
-        )
-        if self.trainer.stock.display_in_training and (redone := self._journal.start(self.position)):
-            log.info("accum: dropped %d lines from after the checkpoint in %s.", redone, self._journal.path)
+    def _announce(self) -> Keeper:
+        """Say what will be done, and make room for it."""
+        trainer, stock, origin = self.trainer, self.trainer.stock, self.trainer.origin
+        named = {"save_ckpt": stock.save_ckpt, "disp_file": stock.disp_file}
+        outputs = Outputs(type(trainer), {**origin.training, **named}, origin.validating)
+        keeper = Keeper(outputs, origin, self.position if stock.restart_training else None)
+        if trainer.rank == 0:
+            line = reporting.startup_line(trainer, self.plan, self.position, self._index)
+            log.info(line + self._driver.advice(self._feed.typical_atoms(), self.plan.acc_freq(self._index)))
+            reporting.report_order(trainer, self._feed.fingerprint, self._saved, self.position, self._batches)
+            reporting.warn_of_summed_losses(trainer, self.settings)
+            with files.writing(outputs.folder):
+                outputs.prefix.parent.mkdir(parents=True, exist_ok=True)
+                keeper.make_room()
+        return keeper
+
+    def _between_windows(self, span: Span, display: Display) -> None:
+        trainer, stopper, last = self.trainer, self._stopper, span.stop == self.plan.end
+        failed = (trainer.ranks == 1 or display.due(span)) and stopper.vote(bool(self._watch.failure))
+        stopping = bool(stopper.signal) and not last
+        validates = trainer.validates_fully(span.start, span.stop)
+        if stopping and validates:  # which may outlast the launcher's patience
+            self._save(span.start)
+        trainer.validate_fully(span.start, span.stop, trainer.rate(span.start) * self.settings.lr_scale)
+        if failed or stopping or last or span.crosses(trainer.stock.save_freq):
+            self._save(span.start)
+        if failed:
+            raise NonFiniteError(self._first(self._watch.failure))
+        if stopping:
+            self._stop()
 
     def train(self, span: Span, window: Window, display: Display) -> None:
         """One window, at the rate of its first position."""
         trainer, rate = self.trainer, self.trainer.rate(span.start)
         self._show_gradients = lambda update: display.gradients(span, window.task, update)
         trainer.set_rate(rate)
-        update = self._driver.run(window, rate)
+        try:
+            with self._stopper.window():
+                update = self._driver.run(window, rate)
+        except NonFiniteError as error:
+            raise self._watch.reworded(error, window, span.start) from None
+        self._watch.trained(window, update.applied)
         self.position, self._batches = span.stop, self._batches + self.plan.total(span)
         self._journal.count(update)
         if trainer.rank == 0 and display.due(span):
@@ -157,18 +198,37 @@ class Loop:
             "max_atoms": self._driver.limit.found,
             "seed": self.trainer.origin.seed,
             "data": self._feed.fingerprint,
+            "bias_due": self._bias_due,
+            "done": length_of(self.trainer.origin.training) if self.position >= self.plan.end else "",
             "counters": asdict(self.acc.counters),
             "state": self.acc.state_dict(),
         }
         checkpoints.write(self.trainer, checkpoint, Path(path), addition)
 
-    def _on_any_rank(self, flag: bool) -> bool:
-        return bool(self.trainer.framework.sum([float(flag)])[0]) if self.trainer.ranks > 1 else flag
+    def _save(self, rate_at: int | None = None) -> None:
+        """`rate_at` is where the last window began, if that is known."""
+        trainer, failure = self.trainer, ""
+        rate = trainer.rate(self.position - 1 if rate_at is None else rate_at) if self.position else 0.0
+        self._driver.limit.share()
+        try:
+            with self._stopper.saving():
+                trainer.save(self.position, rate * self.settings.lr_scale)
+        except AccumError as error:
+            if trainer.ranks == 1 or trainer.zero_stage:  # there the others may be in a collective
+                raise
+            failure = str(error)
+        # Also a barrier: a launcher kills all ranks once one exits.
+        if failure := self._first(failure):
+            raise AccumError(failure)
+        self._keeper.saved(self.position)
 
-    def _stop(self) -> None:
-        self._on_any_rank(True)  # a launcher kills all ranks once one exits: wait for the save
+    def _first(self, failure: str) -> str:
+        """That of the first rank which has one."""
+        every = self.trainer.framework.gather(failure) if self.trainer.ranks > 1 else [failure]
+        return next(filter(None, every), "")
+
+    def _stop(self, note: str = "") -> NoReturn:
+        number, where = self._stopper.signal, f"{self.position} of {self.plan.end}{note}"
         if self.trainer.rank == 0:
-            log.warning(
-                "accum: stopped by SIGTERM at %d of %d. Go on with --restart.", self.position, self.plan.end
-            )
-        raise SystemExit(signals.EXIT_STATUS)
+            log.warning("accum: stopped by %s at %s. Go on with --resume.", Signals(number).name, where)
+        raise SystemExit(signals.exit_status(number))

@@ -12,6 +12,7 @@ from typing import Any
 
 from ... import Update
 from ..data.batch import Batch
+from ..input.settings import Settings
 from ..internals import log
 from ..trainers import Trainer
 from .plan import Plan
@@ -21,14 +22,49 @@ def _spread(low: int, high: int) -> str:
     return str(low) if low == high else f"{low} to {high}"
 
 
+def _frames_in_a_batch(trainer: Trainer, ordered: bool) -> tuple[list[int], float | None]:
+    """The sizes of the full batches that can be drawn, and the mean with short ones if that is known.
+
+    A system with fewer frames than `batch_size` gives smaller batches than the input says.
+    """
+    if not (sources := trainer.sources()):
+        return trainer.batch_sizes(), None
+    sizes, mean = [], 0.0
+    chances = trainer.stock.model_prob if trainer.multi_task else [1.0]
+    for task, chance in zip(trainer.tasks, chances, strict=True):
+        source = sources[task, True]
+        total = sum(source.shares)
+        for deck, share in zip(source.decks, source.shares, strict=True):
+            if chance and share:
+                sizes += [min(stretch) * source.draws for stretch in deck.stretches]
+                mean += chance * share / total * source.draws * deck.frames / deck.batches
+    return sizes, mean if ordered else None
+
+
+def warn_of_summed_losses(trainer: Trainer, settings: Settings) -> None:
+    most = max(settings.global_acc_freq or settings.acc_freq, *settings.ramp.values(), 1)
+    for task in trainer.tasks if settings.weight == "equal" and most > 1 else ():
+        if trainer.sums_over_frames(task):
+            log.warning(
+                'accum: the loss%s sums over frames, but "weight": "equal" averages the batches, so an '
+                'update is not that of one large batch. For that, set training.accum.weight to "frames".',
+                f" of {task}" * trainer.multi_task,
+            )
+
+
 def startup_line(trainer: Trainer, plan: Plan, position: int, index: int) -> str:
     count, last_start = plan.windows(position, index, plan.end)
     changes = [start for start in plan.settings.ramp if index < start < index + count]
     totals = [plan.global_batches(i) for i in (index, *changes)]
+    if count == 1:  # it may be short
+        totals = [plan.total(plan.span(position, index))]
     batch = f"{_spread(min(totals), max(totals))} batch{'es' * (max(totals) > 1)}"
     batch += f" over {trainer.ranks} rank{'s' * (trainer.ranks > 1)}"
-    if sizes := trainer.batch_sizes():
+    sizes, mean = _frames_in_a_batch(trainer, plan.settings.data_order == "global")
+    if sizes:
         batch = f"{_spread(min(totals) * min(sizes), max(totals) * max(sizes))} frames ({batch})"
+    if mean and len(set(totals)) == 1 and mean < 0.99 * max(sizes):
+        batch += f", on average {totals[0] * mean:.1f} frames"
     line = f"accum: effective batch {batch}, {count} updates"
     if count:
         line += f", final rate {trainer.rate(last_start) * plan.settings.lr_scale:.2e}"

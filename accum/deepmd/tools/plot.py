@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,15 +28,26 @@ class Run(NamedTuple):
     unit: str | None
 
 
+def _names(header: list[str]) -> list[str]:
+    """A task's name ends a column's, and may have spaces in it."""
+    names: list[str] = []
+    for at, word in enumerate(header, 1):
+        if not names or at == len(header) or re.search(r"._(val|trn)(_|$)", word):
+            names.append(word)
+        else:
+            names[-1] += f" {word}"
+    return names
+
+
 def read_lcurve(path: Path) -> dict[str, Curve]:
     """The columns of a learning curve. Rows that a restart has redone give way to the new ones."""
     names: list[str] = []
     rows: list[tuple[int, dict[str, float]]] = []
     *lines, _ = path.read_text(encoding="utf-8-sig", errors="replace").split("\n")  # less a cut-off last row
     for number, line in enumerate(lines, 1):
-        words = line.lstrip("# ").split()
-        if line.startswith("#") or not words:
-            names = words[1:] if words[:1] == ["step"] else names
+        words = line[line.find("#") + 1 :].split()  # dp's restart glues its header onto a cut-off row
+        if "#" in line or not words:
+            names = _names(words[1:]) if words[:1] == ["step"] else names
             continue
         try:
             position, values = int(words[0]), dict(zip(names, map(float, words[1:]), strict=True))
@@ -47,13 +59,24 @@ def read_lcurve(path: Path) -> dict[str, Curve]:
     return {name: {at: values[name] for at, values in rows if name in values} for name in names}
 
 
+def _curve_of(log: Path) -> Path:
+    return log.with_name(log.name.removesuffix(journal.NAME).removesuffix(".") or journal.CURVE)
+
+
+def runs_in(where: str) -> list[str]:
+    """A folder may hold several runs, each with a `disp_file` of its own."""
+    others = [str(_curve_of(log)) for log in sorted(Path(where).glob(f"*.{journal.NAME}"))]
+    default = any((Path(where) / name).is_file() for name in (journal.CURVE, journal.NAME))
+    return [where] * (default or not others) + others
+
+
 def read_run(where: str) -> Run:
     path = Path(where)
-    lcurve = path if path.is_file() and path.name != journal.NAME else None
-    folder = path.parent if path.is_file() else path
-    lcurve, log = lcurve or folder / "lcurve.out", folder / journal.NAME
+    lcurve = (
+        path / journal.CURVE if path.is_dir() else _curve_of(path) if path.match("*accum.jsonl") else path
+    )
     columns = read_lcurve(lcurve) if lcurve.is_file() else {}
-    records = journal.read(log) if log.is_file() else []
+    records = journal.read(log) if (log := journal.find(lcurve)) else []
     for name in _JOURNAL_PANELS if records else ():
         columns[name] = {r["position"]: math.nan if r.get(name) is None else r[name] for r in records}
     columns = {name: curve for name, curve in columns.items() if not all(map(math.isnan, curve.values()))}
@@ -65,7 +88,7 @@ def read_run(where: str) -> Run:
 
 
 def _panel(column: str) -> str:
-    return _JOURNAL_PANELS.get(column) or column.replace("_val", "").replace("_trn", "")
+    return _JOURNAL_PANELS.get(column) or re.sub(r"_(val|trn)(?=_|$)", "", column, count=1)
 
 
 def draw(runs: list[Run]) -> Any:
@@ -119,7 +142,7 @@ def main(argv: list[str]) -> int:
         "-o", "--output", default="accum.png", help="the picture to write (default: accum.png)"
     )
     flags = parser.parse_args(argv)
-    figure = draw([read_run(run) for run in flags.runs])
+    figure = draw([read_run(run) for where in flags.runs for run in runs_in(where)])
     try:
         figure.savefig(flags.output, dpi=110)
     except (OSError, ValueError) as error:

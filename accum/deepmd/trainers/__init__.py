@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from ... import ConfigError
+from ..internals import installed_release
 from .base import Trainer
+from .older import OlderPd, OlderPt, OlderPtExpt
 from .pd import Pd
 from .pt import Pt
 from .pt_expt import PtExpt
@@ -13,6 +15,8 @@ from .pt_expt import PtExpt
 __all__ = ["BACKENDS", "Trainer", "backend_of"]
 
 BACKENDS: dict[str, type[Trainer]] = {"pytorch": Pt, "paddle": Pd, "pytorch-exportable": PtExpt}
+if installed_release()[:2] == (3, 1):
+    BACKENDS = {"pytorch": OlderPt, "paddle": OlderPd, "pytorch-exportable": OlderPtExpt}
 
 
 def backend_of(stock: Any) -> type[Trainer]:

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import importlib
+import math
 import os
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import ModuleType
-from typing import IO, Any, ClassVar
+from typing import IO, Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from .. import files
 from ..data import terms
 from ..data.batch import Batch, Frame
 from ..data.order import Order, Pick, Source
 from ..data.systems import Systems
-from ..internals import TESTED_VERSION, log, replaced, require
+from ..internals import TESTED_VERSIONS, log, replaced, require
 from .frameworks import Framework
 
 Scope = AbstractContextManager[Any]
@@ -41,7 +44,13 @@ class Origin:
     """What a stock trainer was built from and does not keep, and what accum has made of it."""
 
     training: dict[str, Any] = field(default_factory=dict)
+    validating: dict[str, Any] | None = None
     restart: str | None = None
+    weights: str | None = None
+    """The checkpoint of `--init-model` or `--finetune`."""
+    resumed: bool | None = None
+    """Whether `resume` chose `restart`. None if no command built the trainer, so that it could not have."""
+    attic: files.Attic = field(default_factory=files.Attic)
     wanted: bool = False
     epoch_batches: float | None = None
     """The batches that a unit of its length stands for, if that was given in epochs."""
@@ -84,6 +93,13 @@ class _Sample:
             yield {name: value for name, value in batch.items() if name not in ("sid", "fid")}
 
 
+class Clock(NamedTuple):
+    """The log's lines about time."""
+
+    lap: Callable[[int], str]
+    average: Callable[[], str | None]
+
+
 class _Library:
     """A framework's module with another `save`."""
 
@@ -106,6 +122,7 @@ class Trainer(ABC):
     ranks_variable: ClassVar[str]
     writer: ClassVar[str]
     """The method that calls the framework's `save`."""
+    stock_acc_freq: ClassVar[str] = "ignores training.acc_freq, and updates after every batch"
     lacks: ClassVar[tuple[str, ...]] = ()
     """Keys of `training` that it accepts and ignores."""
     needs: ClassVar[str] = (
@@ -145,12 +162,23 @@ class Trainer(ABC):
         """Around the constructor."""
 
     @classmethod
+    def keeping_best(cls, origin: Origin) -> Scope:
+        """Around the constructor too, which deletes the best checkpoints of an earlier full validation."""
+        return nullcontext()
+
+    @classmethod
     def source(cls, data: Any, section: Mapping[str, Any]) -> Source | None:
         """`data` is what the constructor is given. None if accum does not know its kind."""
         if type(data) is not cls.module("utils.dataloader").DpLoaderSet:
             return None
         systems, paths = [each._data_system for each in data.systems], [each.system for each in data.systems]
         return Systems(systems, paths, data.batch_sizes, section)
+
+    @classmethod
+    def is_database(cls, path: str) -> bool:
+        from deepmd.dpmodel.utils.lmdb_data import is_lmdb
+
+        return is_lmdb(path)
 
     @classmethod
     def as_loaded(cls, arrays: dict[str, Any]) -> dict[str, Any]:
@@ -171,10 +199,10 @@ class Trainer(ABC):
     def __init__(self, stock: Any) -> None:
         from deepmd import __version__
 
-        if __version__ != TESTED_VERSION:
+        if __version__ not in TESTED_VERSIONS:
             log.warning(
                 "accum is tested with DeePMD-kit %s, not %s. Check your input with `accum verify`.",
-                TESTED_VERSION,
+                " and ".join(TESTED_VERSIONS),
                 __version__,
             )
         require(stock, f"{self.needs} {self.writer}", "trainer")
@@ -186,7 +214,10 @@ class Trainer(ABC):
         self.multi_task: bool = stock.multi_task
         self.rank: int = stock.rank
         self.ranks: int = stock.world_size
-        self.zero_stage: int = 0 if "zero_stage" in self.lacks else stock.sharding.stage
+        self.zero_stage = self._zero_stage()
+
+    def _zero_stage(self) -> int:
+        return 0 if "zero_stage" in self.lacks else self.stock.sharding.stage
 
     def of_task(self, name: str, task: str) -> Any:
         value = getattr(self.stock, name)
@@ -271,6 +302,12 @@ class Trainer(ABC):
         kind = _LOSS_TYPES.get(type(loss).__name__, type(loss).__name__)
         return self.terms_of(kind, getattr(loss, "loss_func", None), getattr(loss, "label_name", ""))
 
+    def sums_over_frames(self, task: str) -> bool:
+        """Whether a term of the loss grows with the frames in a batch."""
+        loss = self.of_task("loss", task)
+        kind, function = type(loss).__name__, getattr(loss, "loss_func", None)
+        return kind == "PopulationLoss" or (kind == "PropertyLoss" and function not in ("rmse", "mape"))
+
     def excluded_types(self, task: str) -> list[int]:
         atomic = getattr(self.of_task("model", task), "atomic_model", None)
         return list(getattr(atomic, "atom_exclude_types", None) or ())
@@ -311,6 +348,18 @@ class Trainer(ABC):
         """Whether this rank runs the passes of a display."""
         return True
 
+    def clock(self, start: int, end: int) -> Clock:
+        from deepmd.dpmodel.train.timing import TrainingTimer
+        from deepmd.loggers.training import format_training_message
+
+        timer = TrainingTimer(start_step=start, num_steps=end, disp_freq=self.stock.disp_freq)
+
+        def lap(position: int) -> str:
+            interval = timer.record(position)
+            return format_training_message(position, interval.wall_time, interval.eta, interval.timestamp)
+
+        return Clock(lap, timer.format_average)
+
     def validation_batches(self, task: str) -> int:
         return 0 if self.of_task("validation_data", task) is None else self.of_task("valid_numb_batch", task)
 
@@ -336,6 +385,10 @@ class Trainer(ABC):
         """Gives a function to call before each of the run's `windows`."""
         return nullcontext(lambda: None)
 
+    def validates_fully(self, start: int, stop: int) -> bool:
+        """Whether a full validation fell due in the window from `start` to `stop`."""
+        return False
+
     def validate_fully(self, start: int, stop: int, rate: float) -> None:
         """Run the full validations that fell due in the window from `start` to `stop`."""
         return
@@ -350,6 +403,23 @@ class Trainer(ABC):
     @abstractmethod
     def save(self, position: int, rate: float) -> None:
         """Write and publish the checkpoints of `position`. Every rank calls it."""
+
+    def _save_model(self, position: int, rate: float) -> None:
+        """`save`, for a trainer without a store of checkpoints.
+
+        Its own pruning goes by age and the start of a name, and so would take other runs' files.
+        """
+        stock = self.stock
+        path = stock.latest_model = Path(f"{stock.save_ckpt}-{position}{self.suffix}")
+        if self.rank == 0 or self.zero_stage:
+            with replaced(stock, max_ckpt_keep=math.inf):
+                stock.save_model(path, lr=rate, step=max(position - 1, 0))
+        if self.rank == 0:
+            files.publish(path, stock.save_ckpt, files.POINTER)
+            past = [p for n, p in files.numbered(Path(stock.save_ckpt), self.suffix).items() if n <= position]
+            for old in past[: -stock.max_ckpt_keep] if stock.max_ckpt_keep > 0 else ():
+                old.unlink()
+            log.info("Saved model to %s", path)
 
     @contextmanager
     def saving_through(self, save: Callable[[Any, Any], None]) -> Iterator[None]:

@@ -5,13 +5,12 @@ from __future__ import annotations
 import importlib.util
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
 from typing import Any
 
 from ... import ConfigError
 from ..data.batch import Batch
 from ..data.terms import Terms
-from ..internals import log, replaced
+from ..internals import replaced
 from . import prefetch
 from .base import Origin, Scope, Trainer
 from .frameworks import Paddle
@@ -25,11 +24,12 @@ _INSTALL = (
 class Pd(Trainer):
     name, title, suffix, framework_type = "pd", "Paddle", ".pd", Paddle
     input_module, ranks_variable, writer = "deepmd.pd.entrypoints.main", "PADDLE_TRAINERS_NUM", "save_model"
-    lacks = ("enable_ema", "zero_stage")
+    stock_acc_freq = "sums the gradients of training.acc_freq batches, and runs only part of the schedule"
+    lacks = ("enable_ema", "zero_stage", "save_dir")
     needs = Trainer.needs + (
         " scheduler training_dataloader validation_dataloader valid_numb_batch get_sample_func print_header"
         " print_on_training lcurve_should_print_header enable_tensorboard tensorboard_freq"
-        " tensorboard_log_dir enable_profiler profiling"
+        " tensorboard_log_dir enable_profiler profiling max_ckpt_keep"
     )
 
     @classmethod
@@ -85,6 +85,10 @@ class Pd(Trainer):
         }
         return [fault for fault, holds in faults.items() if holds]
 
+    def sums_over_frames(self, task: str) -> bool:
+        loss = self.of_task("loss", task)
+        return getattr(loss, "loss_func", None) == "mae" and bool(getattr(loss, "has_e", False))
+
     def set_rate(self, rate: float) -> None:
         self.stock.scheduler.last_lr = rate
 
@@ -114,12 +118,4 @@ class Pd(Trainer):
         core.nvprof_stop()
 
     def save(self, position: int, rate: float) -> None:
-        from deepmd.common import symlink_prefix_files
-
-        if self.rank == 0:
-            prefix = self.stock.save_ckpt
-            path = self.stock.latest_model = Path(f"{prefix}-{position}{self.suffix}")
-            self.stock.save_model(path, lr=rate, step=max(position - 1, 0))
-            symlink_prefix_files(f"{prefix}-{position}", prefix)
-            Path("checkpoint").write_text(str(path))
-            log.info("Saved model to %s", path)
+        self._save_model(position, rate)

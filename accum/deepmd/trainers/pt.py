@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from .. import signals
+from .. import files, signals
 from ..data.batch import Batch
 from ..data.database import Database
 from ..data.order import Source
@@ -162,9 +162,11 @@ class Pt(TorchTrainer):
         for kind, store in stores.items() if self.rank == 0 or self.zero_stage else ():
             path = store.path_for(position)
             setattr(stock, f"latest_{kind}", path)
-            getattr(stock, f"save_{kind}")(path, lr=rate, step=max(position - 1, 0))
+            with replaced(store, prune=lambda _: None):  # not yet: the link may name what it deletes
+                getattr(stock, f"save_{kind}")(path, lr=rate, step=max(position - 1, 0))
             if self.rank == 0:
-                store.publish(path)
+                files.publish(path, store.prefix, store.pointer_file)
+                store.prune(path)
                 log.info("Saved model to %s", path)
 
     def close(self) -> None:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Mapping
+from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import IO, Any
 
+from .. import files
 from ..data.batch import Batch
 from ..data.database import Database
 from ..data.order import Order, Pick, Source
@@ -22,6 +24,7 @@ class PtExpt(TorchTrainer):
     needs = TorchTrainer.needs + (
         " training_data_by_task validation_data_by_task valid_numb_batch_by_task lcurve_writer"
         " run_full_validation save_checkpoint _change_bias_after_training _close_data_systems"
+        " ckpt_store ema_ckpt_store"
     )
 
     @classmethod
@@ -101,8 +104,12 @@ class PtExpt(TorchTrainer):
         return self.stock.start_step
 
     def save(self, position: int, rate: float) -> None:
-        if position and (self.rank == 0 or self.zero_stage):
-            self.stock.save_checkpoint(position)
+        with ExitStack() as stack:
+            for store in (self.stock.ckpt_store, self.stock.ema_ckpt_store):
+                publish = functools.partial(files.publish, prefix=store.prefix, pointer=store.pointer_file)
+                stack.enter_context(replaced(store, publish=publish))
+            if self.rank == 0 or self.zero_stage:
+                self.stock.save_checkpoint(position)
 
     def change_bias(self) -> None:
         self.stock._change_bias_after_training()

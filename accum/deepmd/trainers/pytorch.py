@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from ... import ConfigError
+from ... import AccumError, ConfigError
 from ..internals import replaced
 from .base import Origin, Scope, Trainer
 from .frameworks import Torch
@@ -43,7 +43,7 @@ class TorchTrainer(Trainer):
         try:
             with replaced(dist, init_process_group=(lambda **_: start("gloo")) if on_cpu else start):
                 yield
-        except SystemExit:
+        except (SystemExit, AccumError):
             if dist.is_initialized():
                 dist.destroy_process_group()
             raise
@@ -59,6 +59,12 @@ class TorchTrainer(Trainer):
 
         return replaced(module, set_optimizer_state_dict=restore_leniently)
 
+    @classmethod
+    def keeping_best(cls, origin: Origin) -> Scope:
+        from deepmd.pt_expt.train.validation import FullValidator
+
+        return replaced(FullValidator, _remove_checkpoint_path=staticmethod(origin.attic.move))
+
     def set_rate(self, rate: float) -> None:
         for group in self.optimizer.param_groups:
             group["lr"] = rate
@@ -66,6 +72,10 @@ class TorchTrainer(Trainer):
     def after_update(self) -> None:
         if self.stock.model_ema is not None:
             self.stock.model_ema.update(self.stock.model)
+
+    def validates_fully(self, start: int, stop: int) -> bool:
+        validators = filter(None, (self.stock.full_validator, self.stock.ema_full_validator))
+        return any(each.should_run(at) for each in validators for at in range(start + 1, stop + 1))
 
     def validate_fully(self, start: int, stop: int, rate: float) -> None:
         with ExitStack() as stack:

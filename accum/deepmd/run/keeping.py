@@ -1,0 +1,100 @@
+"""Moves what a run would overwrite or delete out of its way. Only rank 0 does."""
+
+from __future__ import annotations
+
+import glob
+import re
+from pathlib import Path
+
+from .. import files
+from ..input.outputs import Outputs
+from ..internals import log
+from ..trainers.base import Origin
+from . import journal
+
+_ROW = re.compile(rb'\s*(\d+)\s|.*"position": (\d+)')
+
+
+class Keeper:
+    """For a run that goes on from `position`, or with None starts afresh."""
+
+    def __init__(self, outputs: Outputs, origin: Origin, position: int | None) -> None:
+        self._outputs, self._origin, self._attic, self._position = outputs, origin, origin.attic, position
+        self._lent: list[Path] = []
+
+    def make_room(self) -> None:
+        outputs = self._outputs
+        own = outputs.number_of(self._origin.restart)
+        for prefix in outputs.prefixes:
+            self._clear_checkpoints(prefix, own)
+        if outputs.displays:
+            old, new = journal.find(outputs.curve), journal.path_for(outputs.curve)
+            if old not in (None, new) and self._position is not None:  # under the name that it once had
+                with files.replacing(new) as scratch:
+                    scratch.write_bytes(old.read_bytes() if old else b"")
+            self._cut(outputs.curve)
+            self._cut(new)
+        for table in outputs.tables:
+            self._cut(table)
+        if kept := self._attic.kept:
+            names = [path.name for path in kept]
+            log.warning(
+                "accum: this run would overwrite an earlier one's work, which is kept in %s: %s.%s",
+                " and ".join(dict.fromkeys(str(path.parent) for path in kept)),
+                ", ".join(names[:12]) + ", ..." * (len(names) > 12),
+                " To go on with a run instead, use --resume." * (self._position is None),
+            )
+
+    def saved(self, position: int) -> None:
+        """The run has a checkpoint of its own, so the one that it started from can go."""
+        for path in self._lent:
+            if not path.stem.endswith(f"-{position}"):
+                path.unlink(missing_ok=True)
+        self._lent = []
+
+    def _is_source(self, path: Path) -> bool:
+        source = self._origin.restart or self._origin.weights
+        return bool(source) and Path(source or "").exists() and path.samefile(source or "")
+
+    def _clear_checkpoints(self, prefix: Path, own: int | None) -> None:
+        """Those up to `own` are this run's past, and stay."""
+        outputs, link = self._outputs, self._outputs.link(prefix)
+        for scratch in outputs.folder.glob(f".{glob.escape(prefix.name)}-*.partial"):  # of a killed save
+            scratch.unlink(missing_ok=True)
+        every = outputs.checkpoints(prefix)
+        past = [path for number, path in every.items() if own is not None and number <= own]
+        others = [path for path in every.values() if path not in past]
+        pointer = files.POINTER if prefix == outputs.prefix else None
+        if link.is_file() and not link.is_symlink():
+            self._attic.copy(link) if past or self._is_source(link) else self._attic.move(link)
+        # The same command must work again if it is killed before its first save.
+        lent = [path for path in others if self._is_source(path)]
+        self._lent += lent
+        # The oldest first, so that a kill in between leaves --resume the newest.
+        kept = [self._attic.copy(path) if path in lent else self._attic.move(path) for path in others]
+        if kept and not (beside := kept[-1].with_name(link.name)).exists():
+            files.link(beside, kept[-1])
+        if stays := (past or lent):
+            files.publish(stays[-1], prefix, pointer)
+        elif kept:
+            if link.is_symlink() and not link.exists():
+                link.unlink()
+            if pointer and pointer.is_file() and Path(pointer.read_text().strip()) in others:
+                pointer.unlink()
+
+    def _cut(self, path: Path) -> None:
+        """Leave a log with its whole lines up to the position."""
+        if not path.is_file() or not (text := path.read_bytes()):
+            return
+        *lines, torn = text.split(b"\n")
+        rows = [_ROW.match(line) for line in lines]
+        stay = [
+            line
+            for line, row in zip(lines, rows, strict=True)
+            if self._position is not None and not (row and int(row[1] or row[2]) > self._position)
+        ]
+        if len(stay) < len(lines):
+            self._attic.copy(path)
+        if len(stay) < len(lines) or torn:
+            with files.replacing(path.resolve()) as scratch:
+                scratch.write_bytes(b"".join(line + b"\n" for line in stay))

@@ -1,0 +1,127 @@
+"""What a command starts from: the files that its flags name, or with `resume` the newest checkpoint."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ... import ConfigError
+from ..input.outputs import Outputs
+from ..input.settings import Settings, length_of
+from ..trainers import Trainer
+from . import checkpoints, finite
+
+_SOURCES = ("init_model", "restart", "finetune", "init_frz_model")
+_ARCHIVES = (".pth", ".pte", ".pt2")
+
+
+@dataclass
+class Start:
+    flags: dict[str, Any] = field(default_factory=dict)
+    """What changes in the arguments of stock's `train`."""
+    warnings: list[str] = field(default_factory=list)
+    resumed: bool = False
+    finished: str = ""
+    """What to say in place of training, if nothing is left to do."""
+    model: Any = None
+    """The section `model`, if the input leaves that to a checkpoint."""
+
+
+def _file(backend: type[Trainer], flag: str, name: str) -> Path:
+    """Stock takes a prefix for these two flags."""
+    bare = flag in ("init_model", "restart") and not name.endswith((backend.suffix, ".pte", ".pt2"))
+    return Path(name + backend.suffix * bare)
+
+
+def check_sources(backend: type[Trainer], flags: Mapping[str, Any], step_unit: str) -> None:
+    for flag in filter(flags.get, _SOURCES):
+        path, given = _file(backend, flag, flags[flag]), f"--{flag.replace('_', '-')} {flags[flag]}"
+        if flag == "finetune" and path.suffix not in (".pt", ".pd", *_ARCHIVES):
+            continue  # the name of a published model
+        if not path.is_file():
+            raise ConfigError(f"{given}: there is no such file. Check the path.")
+        if path.suffix in _ARCHIVES and not zipfile.is_zipfile(path):
+            raise ConfigError(f"{given}: the file is cut short, or is no frozen model. Copy it again.")
+        if path.suffix == backend.suffix:
+            checkpoint = checkpoints.read(backend.framework_type(), path)
+            if flag == "restart":
+                checkpoints.own_part(checkpoint, path, step_unit)
+
+
+def choose(
+    backend: type[Trainer], flags: Mapping[str, Any], content: dict[str, Any], resume: bool = False
+) -> Start:
+    """Writes nothing. `resume` is the flag, and `content` a checked input."""
+    from deepmd.utils import argcheck
+
+    schema = argcheck.training_args(multi_task="model_dict" in content["model"])
+    training = schema.normalize_value(content["training"], trim_pattern="_*")
+    settings, outputs = (
+        Settings.of(content["training"]),
+        Outputs(backend, training, content.get("validating")),
+    )
+    start = Start()
+    if flags.get("restart") and not resume:  # a checkpoint that is named by its number outranks the key
+        named = _file(backend, "restart", flags["restart"])
+        resume = settings.resume and (named.is_symlink() or outputs.number_of(named) is None)
+    else:
+        resume = resume or settings.resume
+    if resume and (newest := _newest(backend, outputs, start.warnings)):
+        path, checkpoint = newest
+        saved = checkpoints.own_part(checkpoint, path, settings.step_unit)
+        start.resumed, start.flags = True, {**dict.fromkeys(_SOURCES), "restart": str(path)}
+        if flags.get("use_pretrain_script"):
+            start.model = checkpoint["model"]["_extra_state"]["model_params"]
+            start.flags["use_pretrain_script"] = False
+        if _is_finished(outputs, training, path, saved):
+            start.finished = f"accum: the run has already finished, in {path}. Nothing was changed."
+            return start
+        start.warnings += [
+            f"accum: resuming from {path}, so --{flag.replace('_', '-')} {flags[flag]} is not used."
+            for flag in _SOURCES
+            if flags.get(flag)
+        ]
+    else:
+        check_sources(backend, flags, settings.step_unit)
+    outputs.check(flags)
+    return start
+
+
+def _newest(backend: type[Trainer], outputs: Outputs, warnings: list[str]) -> tuple[Path, Any] | None:
+    framework, bare = backend.framework_type(), outputs.link(outputs.prefix)
+    paths = list(reversed(outputs.checkpoints(outputs.prefix).values()))
+    if bare.is_file() and not bare.is_symlink():  # a copy of a run has a file for the link
+        paths.append(bare)
+    for path in paths:
+        try:
+            checkpoint = checkpoints.read(framework, path)
+        except ConfigError as error:
+            fault = str(error).removesuffix(checkpoints.ADVICE)
+        else:
+            if "optimizer" not in checkpoint:
+                fault = f"{path} has no optimizer's state."
+            elif name := finite.first_bad(framework, checkpoint["model"]):
+                fault = f"In {path}, {name} is not finite."
+            else:
+                return path, checkpoint
+        warnings.append(f"accum: {fault} Passing over it.")
+    return None
+
+
+def _is_finished(outputs: Outputs, training: Mapping[str, Any], path: Path, saved: Mapping[str, Any]) -> bool:
+    """Only once its last save is whole: a kill may have come between that save's files."""
+    number = outputs.number_of(path)
+    position, end = saved.get("position", number) or 0, training.get("numb_steps")
+    if saved.get("bias_due") or (
+        position < end if end is not None else saved.get("done") != length_of(training)
+    ):
+        return False
+    return number is None or all(
+        outputs.link(prefix).is_file()
+        and number == max(newest := outputs.checkpoints(prefix), default=None)
+        and (not outputs.link(prefix).is_symlink() or outputs.link(prefix).samefile(newest[number]))
+        for prefix in outputs.prefixes[: 1 + outputs.averages]
+    )
