@@ -128,6 +128,6 @@ def _naming_a_death() -> Iterator[None]:
         yield
     except BrokenExecutor as error:
         raise AccumError(
-            "A process that reads the data died, perhaps for lack of memory. Go on with --restart, and set "
+            "A process that reads the data died, perhaps for lack of memory. Go on with --resume, and set "
             "NUM_WORKERS lower; with 0 the training process reads."
         ) from error

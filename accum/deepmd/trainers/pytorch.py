@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from ... import AccumError, ConfigError
+from ... import ConfigError
 from ..internals import replaced
 from .base import Origin, Scope, Trainer
 from .frameworks import Torch
@@ -43,7 +43,7 @@ class TorchTrainer(Trainer):
         try:
             with replaced(dist, init_process_group=(lambda **_: start("gloo")) if on_cpu else start):
                 yield
-        except (SystemExit, AccumError):
+        except SystemExit:
             if dist.is_initialized():
                 dist.destroy_process_group()
             raise

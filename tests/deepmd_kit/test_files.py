@@ -1,0 +1,105 @@
+"""Files that cannot be read or written, and logs that `plot` must take."""
+
+import json
+import os
+import resource
+import signal
+
+import pytest
+
+from accum.deepmd.run.loop import Loop
+from accum.deepmd.tools import plot
+
+from .jobs import by_updates, call, multi_task, only, training
+
+
+def refused(job, capsys, *flags):
+    before = sorted(os.listdir(job.folder))
+    job.run("accum", *flags, status=2)
+    assert sorted(os.listdir(job.folder)) == before
+    return capsys.readouterr().err.split("accum: error:")[1]
+
+
+def test_a_checkpoint_that_is_cut_short(bench, capsys):
+    job, whole = bench.job(), bench.start[1].read_bytes()
+    for flag, size in [("--restart", 0), ("--init-model", 300), ("--finetune", len(whole) - 30)]:
+        job.checkpoint(9).write_bytes(whole[:size])
+        error = refused(job, capsys, flag, job.checkpoint(9).name)
+        assert f"{job.checkpoint(9).name} does not load: it is cut short" in error
+
+
+@only("pt")
+@pytest.mark.parametrize(
+    ("change", "flags", "message"),
+    [
+        (
+            training(disp_file="logs/lcurve.out"),
+            [],
+            "disp_file: logs/lcurve.out cannot be written, since the folder",
+        ),
+        (training(disp_file="."), [], "it is a folder"),
+        (training(save_ckpt="input.json/model"), [], "input.json is not a folder"),
+        ({}, ["-o", "logs/out.json"], "--output: logs/out.json"),
+        (training(training_data={"sys_probs": [0.5, 0.5]}), [], "sys_probs has 2 entries for 1 systems"),
+        (training(training_data={"sys_probs": [0.5]}), [], "sys_probs adds up to 0.5"),
+    ],
+)
+def test_bad_input_writes_nothing(bench, capsys, change, flags, message):
+    assert message in refused(bench.job(change), capsys, *flags)
+
+
+@only("pt")
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a:\n  b: 1\n\tc: 2", "line 3 is indented with a tab"),
+        ("a:\n  b: 1\n\xa0\xa0c: 2\n  d: 3", "line 3 is indented with a non-breaking space"),
+        ("a:\n\xa0\xa0b: 1", "line 2 is indented with a non-breaking space"),
+    ],
+)
+def test_yaml_with_an_odd_blank(bench, capsys, text, message):
+    (bench.folder / "input.yaml").write_text(text, encoding="utf-8")
+    assert call("accum", "pt", ["train", "input.yaml"], bench.folder) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_save_that_fails_names_the_file_and_the_cause(bench, capsys, monkeypatch):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def save(self, *rest, real=Loop._save):
+        handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]) if self.position == 2 else limits)
+        try:
+            real(self, *rest)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+            signal.signal(signal.SIGXFSZ, handler)
+
+    monkeypatch.setattr(Loop, "_save", save)
+    job = bench.job(training(save_freq=1)).run("accum", status=1)
+    assert f"{job.checkpoint(2).name} cannot be written: File too large" in capsys.readouterr().err
+    assert job.saved() == [1] and job.checkpoint().is_file() and not list(job.folder.glob(".*"))
+
+
+def test_two_runs_in_one_folder_and_a_task_with_a_space(bench):
+    def spaced(config):
+        return json.loads(json.dumps(multi_task(config)).replace('"two"', '"ice 2"'))
+
+    job = bench.job(by_updates()).run("accum")
+    other = bench.job(training(numb_steps=2, disp_file="b.out", save_ckpt="b.ckpt"), transform=spaced)
+    (other.folder / "input.json").replace(job.folder / "input.json")
+    job.run("accum")
+    first, second = (plot.read_run(run) for run in plot.runs_in(str(job.folder)))
+    assert list(first.columns["loss"]) == [1, 2, 4] and job.saved() == [4]
+    assert list(second.columns["loss"]) == list(second.columns["rmse_e_trn_ice 2"]) == [1, 2]
+    # As 0.1.0 left it: one name for every journal.
+    (job.folder / "b.out.accum.jsonl").rename(job.folder / "accum.jsonl")
+    assert "loss" not in plot.read_run(str(job.folder / "b.out")).columns  # it may be lcurve.out's
+    (job.folder / "lcurve.out").unlink()
+    assert plot.read_run(str(job.folder / "b.out")).columns["loss"] == second.columns["loss"]
+
+
+def test_plot_reads_a_header_that_was_glued_onto_a_row(tmp_path):
+    header = "# step rmse_trn lr\n"
+    (tmp_path / "lcurve.out").write_text(f"{header} 1 5.0 0.1\n 2 4.{header} 2 3.0 0.1\n")
+    assert plot.read_run(str(tmp_path)).columns["rmse_trn"] == {1: 5.0, 2: 3.0}

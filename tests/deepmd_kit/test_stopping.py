@@ -1,0 +1,170 @@
+"""Signals, on one rank and two, and the Slurm script of docs/launching.md."""
+
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import launch
+import pytest
+
+from accum.deepmd.run import stopping
+from accum.deepmd.trainers import Trainer
+
+from .jobs import Bench, by_updates, load, only, training
+
+
+def in_pass(monkeypatch, number, action):
+    """Returns the passes that have ended."""
+    ended = []
+
+    def forward(*arguments, real=Trainer.forward, **keys):
+        if len(ended) + 1 == number:
+            action()
+        result = real(*arguments, **keys)
+        ended.append(None)
+        return result
+
+    monkeypatch.setattr(Trainer, "forward", forward)
+    return ended
+
+
+@pytest.mark.parametrize(
+    ("backend", "number"), [("pt", signal.SIGINT), ("pd", signal.SIGUSR1), ("pt-expt", signal.SIGINT)]
+)
+def test_one_signal_to_every_process_finishes_the_window(bench, number, monkeypatch, workers, children):
+    def to_all():
+        assert children()
+        for pid in (os.getpid(), *(child.pid for child in children())):
+            os.kill(pid, number)
+
+    job, start, handler = bench.job(by_updates()), bench.start, signal.getsignal(number)
+    workers(None)
+    monkeypatch.setattr(stopping, "PATIENCE", 300)
+    in_pass(monkeypatch, 6, to_all)
+    with pytest.raises(SystemExit, match=str(128 + number)):
+        job.run("accum", *start)
+    assert job.saved() == [2] and f"stopped by {number.name} at 2 of 4." in job.log()
+    assert signal.getsignal(number) == handler
+
+
+@pytest.mark.parametrize(("signals", "patience", "number"), [(2, 300, 7), (1, 0.01, 3)])
+def test_a_window_that_hangs_is_abandoned_and_redone(bench, monkeypatch, signals, patience, number):
+    def hang():
+        for _ in range(signals):
+            signal.raise_signal(signal.SIGTERM)
+        threading.Event().wait(100)
+
+    job, start = bench.job(by_updates()), bench.start
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+        patch.setattr(stopping, "PATIENCE", patience)
+        ended = in_pass(patch, number, hang)
+        job.run("accum", *start)
+    assert len(ended) == number - 1 and job.saved() == [number // 4] and "was abandoned" in job.log()
+    job.run("accum", "--restart", "model.ckpt").assert_matches(bench.stock())
+    assert load(job.checkpoint())["accum"]["counters"]["local_micro_steps"] == 16
+
+
+@only("pt")
+def test_ctrl_c_before_training_has_no_traceback(bench, monkeypatch):
+    monkeypatch.setattr(Trainer, "sources", lambda _: signal.default_int_handler(signal.SIGINT, None))
+    with pytest.raises(SystemExit, match="130"):
+        bench.job().run("accum")
+
+
+@pytest.mark.parametrize(("framework", "backends"), [("torch", ["pt", "pt-expt"]), ("paddle", ["pd"])])
+def test_one_rank_abandons_a_window_that_the_other_has_finished(framework, backends, tmp_path):
+    cases = []
+    for backend in backends:
+        bench = Bench(backend, tmp_path / backend)
+        stock = bench.stock()
+        changes = [by_updates(2, weight="frames")]
+        changes += [
+            {"training": {**by_updates(2)["training"], "zero_stage": n}} for n in (1, 3) if backend == "pt"
+        ]
+        cases += [(bench.job(change), bench.start, stock) for change in changes]
+    entries = [
+        {"backend": job.backend, "arguments": job.arguments(*start, "--resume"), "folder": str(job.folder)}
+        for job, start, _ in cases
+    ]
+    (tmp_path / "jobs.json").write_text(json.dumps(entries))
+    launch.run(
+        [*launch.launcher(framework, 2), Path(__file__).with_name("stopping_worker.py"), framework], tmp_path
+    )
+    for job, _, stock in cases:
+        assert [json.loads((job.folder / f"rank-{rank}.json").read_text()) for rank in (0, 1)] == [
+            [143, 0]
+        ] * 2
+        assert job.saved() == [2, 4] and "at 2 of 4, and the window after it was abandoned" in job.log()
+        job.assert_matches(stock)
+
+
+STAND_INS = {
+    "srun": 'shift; echo $$ > step.pid; exec "$@"',
+    "scancel": 'test "$*" = "--signal=TERM 7" && kill -TERM $(cat step.pid)',
+    "scontrol": 'if [ "$1" = show ]; then echo 127.0.0.1; else echo "$*" >> scontrol.txt; fi',
+    "torchrun": f'exec "{sys.executable}" -m torch.distributed.run "$@"',
+}
+# The real command, which waits for its signal after one update so that the test need not race it.
+ACCUM = """
+import os, pathlib, sys, time
+import accum.cli
+from accum.deepmd.run.loop import Loop
+def train(self, span, *rest, real=Loop.train):
+    if span.start == int(os.environ["WAIT_AT"]):
+        pathlib.Path("waiting").write_text(str(os.getpid()))
+        while not self._stopper._received:
+            time.sleep(0.01)
+    real(self, span, *rest)
+Loop.train = train
+sys.exit(accum.cli.main())
+"""
+
+
+@only("pt")
+def test_the_slurm_script_through_two_preemptions(bench):
+    bench.change({"model": {"data_stat_nbatch": 4}})  # so that batches of one give the same statistics
+    page = (launch.ROOT / "docs" / "launching.md").read_text()
+    script = page.split("## Slurm")[1].split("```sh\n")[1].split("```")[0]
+    job, tools = bench.job(by_updates(), training(numb_steps=6, disp_freq=1)), bench.folder / "bin"
+    tools.mkdir()
+    for name, text in {**{k: f"#!/bin/bash\n{v}\n" for k, v in STAND_INS.items()}, "accum": ACCUM}.items():
+        (tools / name).write_text(text)
+        (tools / name).chmod(0o755)
+    slurm = {
+        "JOB_ID": 7,
+        "JOB_NODELIST": "a",
+        "NNODES": 1,
+        "NODEID": 0,
+        "GPUS_ON_NODE": 1,
+        "CPUS_PER_TASK": 1,
+    }
+    env = {"PATH": f"{tools}:{os.environ['PATH']}", **{f"SLURM_{k}": str(v) for k, v in slurm.items()}}
+
+    def submitted(wait_at):
+        command = ["bash", "-c", script.replace("29500", str(launch.free_port()))]
+        return launch.started(command, job.folder, WAIT_AT=str(wait_at), **env)
+
+    waiting = job.folder / "waiting"
+    for wait_at in (1, 3):
+        with submitted(wait_at) as process:
+            deadline = time.monotonic() + 200
+            while not (waiting.exists() and waiting.read_text()):
+                assert process.poll() is None and time.monotonic() < deadline, launch.output(job.folder)
+                time.sleep(0.1)
+            if wait_at == 1:  # preempted: the script and the launcher
+                os.killpg(process.pid, signal.SIGTERM)
+            else:  # near the time limit: the script alone
+                process.send_signal(signal.SIGUSR1)
+            assert process.wait(60) == 143
+        assert "accum: stopped by SIGTERM" in launch.output(job.folder)
+        assert job.saved()[-1] in (wait_at, wait_at + 1)
+        waiting.unlink()
+    assert (job.folder / "scontrol.txt").read_text() == "requeue 7\n"
+    with submitted(-1) as process:
+        assert process.wait(200) == 0, launch.output(job.folder)
+    assert job.journal("position") == [1, 2, 3, 4, 5, 6] and not list(job.folder.glob("earlier*"))
+    job.assert_matches(bench.job(training(numb_steps=6)).run("dp"))
