@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 from ... import ConfigError
 from ..data.batch import Batch
@@ -66,8 +67,10 @@ class OlderPt(Pt):
     def next_batch(self, task: str) -> Batch:
         return Trainer.next_batch(self, task)
 
-    def loading(self, even: bool) -> Scope:
-        return super().loading(even=True)  # it filters no frames
+    @contextmanager
+    def loading(self, even: bool) -> Iterator[None]:
+        with super().loading(even=True):  # it filters no frames
+            yield
 
     def clock(self, start: int, end: int) -> Clock:
         return _clock(start, end)
