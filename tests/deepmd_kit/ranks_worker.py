@@ -11,6 +11,7 @@ from unittest import mock
 import kits
 import numpy as np
 
+from accum.deepmd.run import cutting
 from accum.deepmd.run.loop import Loop
 from accum.deepmd.trainers import Trainer
 from deepmd_kit.jobs import call
@@ -30,8 +31,14 @@ else:
 for backend in {job["backend"].replace("-", "_") for job in jobs}:
     importlib.import_module(f"deepmd.{backend}.utils.env")  # stock reads NUM_WORKERS once
 
+
+def run_out(tensor):
+    """A real failure, inside backward."""
+    tensor.register_hook(lambda _: kit.lib.zeros([2**45], **({"device": "cpu"} if torch else {})))
+
+
 for job in jobs:
-    loops, forwards = [], []
+    loops, forwards, pieces = [], [], []
     os.environ["NUM_WORKERS"] = str(job.get("workers", 0))
 
     def train(self, span, *rest, real=Loop.train, job=job, loops=loops):
@@ -40,22 +47,33 @@ for job in jobs:
             os.kill(os.getpid(), signal.SIGTERM)
         return real(self, span, *rest)
 
+    def predict(*arguments, real=cutting.predict, job=job, pieces=pieces):
+        outputs = real(*arguments)
+        pieces.append(next(iter(outputs.values())).shape[0])
+        if job["fault"] == "memory" and kit.rank == 1 and pieces[-1] > 1 and len(pieces) > 1:
+            run_out(outputs["force"])
+        return outputs
+
     def forward(self, batch, *rest, real=Trainer.forward, job=job, forwards=forwards, **keys):
         loss, errors = real(self, batch, *rest, **keys)
-        forwards.append(batch.frames)
-        if job["fault"] == "memory" and kit.rank == 1 and batch.frames > 1 and len(forwards) > 3:
-            loss.register_hook(
-                lambda _: loss.new_zeros(2**45) if torch else kit.lib.zeros([2**45])
-            )  # a real failure, inside backward
+        if keys.get("learning", rest[-1]) is not False and job["fault"] == "memory":  # a whole batch, in training
+            forwards.append(batch.frames)
+            if kit.rank == 1 and batch.frames > 1 and len(forwards) > 3:
+                run_out(loss)
         return loss, errors
 
-    with mock.patch.object(Loop, "train", train), mock.patch.object(Trainer, "forward", forward):
+    with (
+        mock.patch.object(Loop, "train", train),
+        mock.patch.object(Trainer, "forward", forward),
+        mock.patch.object(cutting, "predict", predict),
+    ):
         try:
             status = call(
                 "accum", job["backend"], job["arguments"], job["folder"], job.get("false_device", True)
             )
         except SystemExit as stop:
             status = stop.code
-    replica = np.concatenate([kit.numpy(p).ravel() for p in loops[0].trainer.inner.parameters()])
-    np.savez(Path(job["folder"]) / f"rank-{kit.rank}.npz", replica=replica, status=status)
+    params = loops[0].trainer.inner.parameters() if loops else ()
+    replica = np.concatenate([[], *(kit.numpy(p).ravel() for p in params)])
+    np.savez(Path(job["folder"]) / f"rank-{kit.rank}.npz", replica=replica, status=status, frames=pieces)
     kit.dist.barrier()

@@ -113,7 +113,7 @@ BAD_KEYS = [
         "no fixed length",
     ),
     ({"optimizer": {"type": "LKF"}}, "LKF"),
-    ({"loss": {"type": "ener_spin"}, **training(accum={"max_atoms": 9})}, "'ener_spin' cannot be weighted"),
+    (training(accum={"pack": True}), "pack needs max_atoms"),
     (
         training(training_data={"systems": ["nowhere"]}),
         "training.training_data.systems: nowhere does not exist",
@@ -138,7 +138,7 @@ def test_a_bad_command_line_or_layout(bench, capsys, monkeypatch):
     assert_refused(bench, capsys, "input.json", good, "2.6.2", "needs Paddle 3", "own index", backend="pd")
     monkeypatch.setenv("WORLD_SIZE", "3")
     for change, message in [
-        (by_updates(1, global_acc_freq=2), "3 ranks"),
+        (by_updates(1, global_acc_freq=2, data_order="stock"), "3 ranks"),
         (training(zero_stage=2, accum={"max_atoms": 6}), "zero_stage 2"),
     ]:
         assert_refused(bench, capsys, "input.json", json.dumps(merged(bench.config, change)), message)

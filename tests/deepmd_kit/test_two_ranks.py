@@ -11,6 +11,9 @@ import pytest
 
 from . import systems
 from .jobs import DPA1, SE_A, Bench, Job, by_micro_batches, by_updates, descriptor, multi_task, training
+from .test_matches_stock import SUMMING
+from .test_packing import PACK, ROOT
+from .test_packing import mixed as mixed_sizes
 
 AS_STOCK = [
     "micro-batches",
@@ -22,6 +25,12 @@ AS_STOCK = [
     "auto",
     "uneven",
     "frames",
+    "shared",
+    "shared-cut",
+    "shared-auto",
+    "shared-packed",
+    "shared-root",
+    "one-frame",
 ]
 SHARDED = [f"zero-{stage}{again}" for stage in (1, 2, 3) for again in ("", "-restart")]
 OTHERS = ["sigterm", "multi-task", "neighbours"]
@@ -72,6 +81,39 @@ def queue_jobs(bench):
     mixed = Bench(bench.backend, bench.folder / "mixed").change(descriptor(DPA1))
     mixed.use(systems.padded(mixed.folder / "padded"))
     add("frames", mixed.job(by_updates(own, weight="frames")), mixed.start, expected=mixed.stock())
+    add("shared", bench.job(by_updates(1, 4, global_acc_freq=1)))
+    add("shared-cut", bench.job(by_updates(1, 4, global_acc_freq=1, max_atoms=6, noise_scale=True)))
+    add("shared-auto", bench.job(by_updates(1, 4, global_acc_freq=1, max_atoms="auto")), fault="memory")
+    add(
+        "one-frame",
+        alike.job(by_updates(1, global_acc_freq=1)),
+        alike.start,
+        expected=cases["uneven"].expected,
+    )
+    # A loss that is no sum, where the backend has one.
+    root = Bench(bench.backend, bench.folder / "root").change(
+        SUMMING["mae"][1] if bench.backend == "pd" else ROOT
+    )
+    add(
+        "shared-root",
+        root.job(by_updates(1, global_acc_freq=4, weight="frames")),
+        root.start,
+        expected=root.stock(),
+    )
+    # One large batch among small ones, of which one has a label that is not finite.
+    sizes = mixed_sizes(Bench(bench.backend, bench.folder / "sizes"), spoil="force")
+    large = {name: np.tile(value, (20, 1)) for name, value in systems.frames().items()}
+    data = {"batch_size": [1, 1, 1, 1, 80], "sys_probs": [0.2] * 5}
+    data["systems"] = [
+        *sizes.config["training"]["training_data"]["systems"],
+        systems.write(sizes.folder / "large", large),
+    ]
+    sizes.change(training(training_data=data))
+    keys = {"step_unit": "update", "global_acc_freq": 5, "nonfinite": "drop"}
+    job = sizes.job(training(accum={**keys, **PACK}))
+    add("shared-packed", job, sizes.start, expected=sizes.accum(training(accum=keys)))
+    add("verify", bench.job(by_updates(1, 4, global_acc_freq=1)), (), expected=None)
+    entries[-1]["arguments"][0] = "verify"
     return cases, entries
 
 
@@ -140,3 +182,25 @@ def test_the_micro_steps_of_uneven_ranks_are_counted(case, name):
 def test_one_rank_goes_on_from_two(launched, backend, case):
     job = launched(backend)[0].job(by_updates()).run("accum", "--restart", case.job.checkpoint(2))
     job.assert_matches(case.expected, case.tolerance)
+
+
+@each(["shared"])
+def test_ranks_that_share_a_batch_each_run_half_of_it_once(case):
+    assert [np.load(case.job.folder / f"rank-{rank}.npz")["frames"].tolist() for rank in (0, 1)] == [
+        [2] * 4
+    ] * 2
+    np.testing.assert_allclose(case.job.lcurve(), case.expected.lcurve(), rtol=0.011)
+    assert case.job.journal("weight")[-1] == 4
+
+
+@each(["shared-packed"])
+def test_a_large_batch_is_shared_and_the_log_keeps_its_meaning(case):
+    assert all(40 in np.load(case.job.folder / f"rank-{rank}.npz")["frames"] for rank in (0, 1))
+    for key in ("weight", "loss", "grad_norm"):
+        assert case.job.journal(key) == pytest.approx(case.expected.journal(key), rel=1e-9)
+
+
+@each(["verify"])
+def test_verify_runs_under_a_launcher(case):
+    results = [np.load(case.job.folder / f"rank-{rank}.npz") for rank in (0, 1)]
+    assert all(result["status"] == 0 and set(result["frames"]) == {2} for result in results)

@@ -70,15 +70,15 @@ sys.exit(status)
 # Gives each forward and backward pass only so many MB more than the process holds before the first.
 CAPPED = """
 import re, resource, sys, accum.cli
-from accum.deepmd.trainers import Trainer
-room, forward, limit = float(sys.argv.pop(1)) * 1e6, Trainer.forward, []
+from accum.deepmd.run.driver import Driver
+room, run, limit = float(sys.argv.pop(1)) * 1e6, Driver.run, []
 def capped(*arguments):
     if not limit:
         held = int(re.search(r"VmData:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
         limit.append(held + int(room))
         resource.setrlimit(resource.RLIMIT_DATA, (limit[0], resource.RLIM_INFINITY))
-    return forward(*arguments)
-Trainer.forward = capped
+    return run(*arguments)
+Driver.run = capped
 sys.exit(accum.cli.main())
 """
 

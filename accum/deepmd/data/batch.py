@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
+
+Tensors = dict[str, Any]
 
 
 class Frame(NamedTuple):
@@ -23,6 +25,37 @@ class Batch(NamedTuple):
     """Its frames, unless a loader of stock's read them and does not say which."""
     seed: int | None = None
     """For whatever its pass draws at random."""
+    seeds: tuple[int, ...] = ()
+    """If it joins several like batches of a window, the seed of each."""
+    number: int = 0
+    """Its place in the window."""
+    place: int = 0
+    sharers: int = 1
+    """How many ranks divide its frames. This one has part number `place`."""
+
+    @property
+    def joins(self) -> int:
+        return len(self.seeds) or 1
+
+    @property
+    def found(self) -> frozenset[str]:
+        """The labels that it has."""
+        return frozenset(name for name, flag in self.labels.items() if name.startswith("find_") and flag)
+
+    def copy(self) -> Batch:
+        """With dicts of its own, since some losses write to them."""
+        return self._replace(inputs=dict(self.inputs), labels=dict(self.labels))
+
+    def cut(self, start: int, stop: int) -> Batch:
+        inputs, labels = (cut(part, self.frames, start, stop) for part in (self.inputs, self.labels))
+        return Batch(self.task, inputs, labels, self.source[start:stop], self.seed)
+
+    def some(self, start: int, stop: int) -> Batch:
+        """Those of the batches that it joins."""
+        if stop - start == self.joins:
+            return self
+        size, seeds = self.frames // self.joins, self.seeds[start:stop]
+        return self.cut(start * size, stop * size)._replace(seed=seeds[0], seeds=seeds)
 
     @property
     def frames(self) -> int:
@@ -50,6 +83,10 @@ class Window(list[Batch]):
         return window
 
 
+def is_tensor(value: Any) -> bool:
+    return hasattr(value, "detach")
+
+
 def has_frames(name: str, value: Any, frames: int) -> bool:
     return not name.startswith("find_") and len(getattr(value, "shape", ())) > 0 and value.shape[0] == frames
 
@@ -62,15 +99,15 @@ def frames_per_piece(width: int, max_atoms: int) -> int:
     return max(1, max_atoms // width)
 
 
-def split(batch: Batch, max_atoms: int | None) -> Iterator[Batch]:
-    """Pieces of whole frames. Each has dicts of its own, since some losses write to them."""
-    frames = batch.frames
-    size = frames if max_atoms is None else frames_per_piece(batch.width, max_atoms)
-    if size >= frames:
-        yield batch._replace(inputs=dict(batch.inputs), labels=dict(batch.labels))
-        return
-    for start in range(0, frames, size):
-        inputs, labels = (cut(part, frames, start, start + size) for part in (batch.inputs, batch.labels))
-        yield Batch(
-            batch.task, inputs, labels, batch.source[start : start + size], None if start else batch.seed
+def stack(framework: Any, parts: Sequence[Tensors]) -> Tensors:
+    """The inputs, or the labels, of several batches as those of one. Padding is atoms of type -1."""
+    joined = {}
+    for name, first in parts[0].items():
+        if name.startswith("find_") or not is_tensor(first) or not first.shape:
+            joined[name] = first
+            continue
+        shape = [max(sizes) for sizes in zip(*(part[name].shape[1:] for part in parts), strict=True)]
+        joined[name] = framework.concat(
+            [framework.pad(part[name], shape, -(name == "atype")) for part in parts]
         )
+    return joined

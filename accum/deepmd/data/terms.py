@@ -1,16 +1,15 @@
-"""The weight that each term of the loss needs for the pieces of a batch to add up.
+"""The weight that each term of the loss needs for a window's batches to add up to one batch.
 
 A loss has terms that average over frames (energy), terms that average over atoms (force), and sometimes
-terms that sum over frames. A piece enters the window with its share of the frames as weight. The other
-terms are corrected through the `find_*` labels, by which DeePMD-kit multiplies each term's prefactor.
+terms that sum over frames. A batch enters the window with its frames as weight. The other terms are
+corrected through the `find_*` labels, by which DeePMD-kit multiplies each term's prefactor. Unlike one real
+batch of them all, that also works where the batches differ in their labels or in being periodic.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
-
-from ... import ConfigError
 
 
 class Terms(NamedTuple):
@@ -25,6 +24,8 @@ class Terms(NamedTuple):
     all_summed: bool = False
     masked: bool = True
     """Whether padding and excluded types are left out of the count of atoms."""
+    only_whole: bool = False
+    """Whether nothing is known of it, so that it must see all the frames at once."""
 
     def factors(self, per_atom: float, summed: float) -> dict[str, float]:
         """What each `find_*` label is to be multiplied by."""
@@ -36,7 +37,7 @@ class Terms(NamedTuple):
 
 
 def terms_of(kind: str, loss_func: str | None, label: str = "") -> Terms:
-    """The terms of the loss of type `kind`, or an error if pieces of it do not add up."""
+    """The terms of the loss of type `kind`."""
     if kind in ("ener", "ener_hess"):
         return Terms(("find_force", "find_atom_ener"), under_force=("find_drdq",))
     if kind == "dos":
@@ -45,11 +46,7 @@ def terms_of(kind: str, loss_func: str | None, label: str = "") -> Terms:
         return Terms((f"find_atom_{label}",))
     if kind == "property" and loss_func != "rmse":
         return Terms(all_summed=loss_func != "mape")
-    name = f"{kind!r} with loss_func 'rmse'" if kind == "property" else repr(kind)
-    raise ConfigError(
-        f'The loss {name} cannot be weighted frame by frame, which max_atoms and "weight": "frames" need. '
-        "Drop them, and use a smaller batch_size with acc_freq."
-    )
+    return Terms(only_whole=True)
 
 
 def count_atoms(types: Any, terms: Terms, excluded: Sequence[int]) -> int:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import gc
 import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +21,10 @@ _OUT_OF_MEMORY = re.compile(
 
 def _says_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+def _index(start: int, stop: int, less: list[int]) -> tuple[slice, ...]:
+    return slice(start, stop), *(slice(None, -size or None) for size in less)
 
 
 class Torch:
@@ -40,11 +47,67 @@ class Torch:
         return values
 
     def numpy(self, tensor: Any) -> NDArray[Any]:
-        tensor = tensor.detach().cpu()
+        tensor = (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().cpu()
         return (tensor.float() if tensor.dtype == self.lib.bfloat16 else tensor).numpy()
 
     def concat(self, tensors: list[Any]) -> Any:
-        return self.lib.cat(tensors).detach().requires_grad_(tensors[0].requires_grad)
+        return self.lib.cat(tensors) if len(tensors) > 1 else tensors[0]
+
+    def pad(self, tensor: Any, shape: list[int], value: int) -> Any:
+        """To `shape` after the first axis."""
+        sizes = zip(reversed(shape), reversed(tensor.shape), strict=False)
+        ends = [end for size, own in sizes for end in (0, size - own)]
+        return self.lib.constant_pad_nd(tensor, ends, value) if any(ends) else tensor
+
+    def crop(self, tensor: Any, start: int, stop: int, less: list[int]) -> Any:
+        """Those rows, with the later axes shorter by `less`."""
+        return tensor[_index(start, stop, less)].contiguous()
+
+    def like(self, values: Any, tensor: Any) -> Any:
+        """A tensor or an array, in the dtype and place of `tensor`."""
+        return self.lib.as_tensor(values, dtype=tensor.dtype, device=tensor.device)
+
+    def has_graph(self, tensor: Any) -> bool:
+        return tensor.requires_grad
+
+    def clear_gradients(self, params: list[Any]) -> None:
+        for param in params:
+            param.grad = None
+
+    def random_state(self) -> Callable[[], object]:
+        """What takes the generators back to now."""
+        on_cpu, on_gpu = self.lib.get_rng_state(), self.gpu.get_rng_state() if self.on_gpu() else None
+        return lambda: (self.lib.set_rng_state(on_cpu), on_gpu is None or self.gpu.set_rng_state(on_gpu))
+
+    def before_step(self, optimizer: Any, params: list[Any]) -> Callable[[], bool]:
+        """What undoes a step of `optimizer` that failed, from a copy on the host. It says if it could."""
+        from torch.utils._pytree import tree_map_only
+
+        on_host = partial(tree_map_only, self.lib.Tensor, lambda t: t.detach().to("cpu", copy=True))
+        weights, state = on_host(params), on_host(optimizer.state_dict())
+
+        def undo() -> bool:
+            for param, weight in zip(params, weights, strict=True):
+                param.data.copy_(weight)
+            optimizer.state.clear()
+            optimizer.load_state_dict(state)
+            return True
+
+        return undo
+
+    @contextmanager
+    def precisions(self) -> Iterator[set[str]]:
+        """The precisions below its parameters' in which the model computes meanwhile."""
+        torch, seen = self.lib, set()
+
+        def note(*_: Any) -> None:
+            if torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
+                seen.add("half")
+            if torch.get_float32_matmul_precision() != "highest" and self.on_gpu():
+                seen.add("tf32")
+
+        with torch.nn.modules.module.register_module_forward_hook(note):
+            yield seen
 
     def is_out_of_memory(self, error: Exception) -> bool:
         from deepmd.pt.utils.auto_batch_size import AutoBatchSize
@@ -99,7 +162,42 @@ class Paddle:
         return (tensor.cast("float32") if tensor.dtype == self.lib.bfloat16 else tensor).numpy()
 
     def concat(self, tensors: list[Any]) -> Any:
-        return self.lib.concat(tensors).detach()
+        return self.lib.concat(tensors) if len(tensors) > 1 else tensors[0]
+
+    def pad(self, tensor: Any, shape: list[int], value: int) -> Any:
+        for axis, size in enumerate(shape, 1):
+            if missing := size - tensor.shape[axis]:
+                filling = self.lib.full(
+                    [*tensor.shape[:axis], missing, *tensor.shape[axis + 1 :]], value, tensor.dtype
+                )
+                tensor = self.lib.concat([tensor, filling], axis)
+        return tensor
+
+    def crop(self, tensor: Any, start: int, stop: int, less: list[int]) -> Any:
+        return tensor[_index(start, stop, less)].contiguous()
+
+    def like(self, values: Any, tensor: Any) -> Any:
+        values = self.lib.to_tensor(values, place=tensor.place) if isinstance(values, np.ndarray) else values
+        return values if values.dtype == tensor.dtype else values.cast(tensor.dtype)
+
+    def has_graph(self, tensor: Any) -> bool:
+        return not tensor.stop_gradient and tensor.is_floating_point()
+
+    def clear_gradients(self, params: list[Any]) -> None:
+        for param in params:
+            param.clear_gradient(False)
+
+    def random_state(self) -> Callable[[], object]:
+        return partial(self.lib.set_rng_state, self.lib.get_rng_state())
+
+    def before_step(self, optimizer: Any, params: list[Any]) -> Callable[[], bool]:
+        """Paddle makes all of an optimizer's state before it moves a weight, so there is nothing to undo."""
+        weights = [self.numpy(param).copy() for param in params]
+        return lambda: all(map(np.array_equal, weights, map(self.numpy, params)))
+
+    @contextmanager
+    def precisions(self) -> Iterator[set[str]]:
+        yield {"tf32"} if self.on_gpu() else set()  # its default for float32
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return _says_out_of_memory(error)

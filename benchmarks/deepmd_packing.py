@@ -1,0 +1,234 @@
+"""How much sooner accum trains a DeePMD-kit recipe: packed beside `dp`, and on two ranks beside one.
+
+    python benchmarks/deepmd_packing.py [--inputs FOLDER] [--effort 1] [--only pack share]
+
+Each figure is the time a frame of whole training, data loading included, with the default loader workers.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import importlib.util
+import json
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+from run import launcher, table
+from tqdm import tqdm
+
+SIZES = {"neuron": [25, 50, 100], "axis_neuron": 16, "rcut_smth": 1.0, "rcut": 6.0, "seed": 1}
+FITTING = {"neuron": [240, 240, 240], "seed": 1}
+REPFLOW = {
+    "n_dim": 64,
+    "e_dim": 32,
+    "a_dim": 16,
+    "nlayers": 3,
+    "e_rcut": 6.0,
+    "e_rcut_smth": 1.0,
+    "e_sel": 10,
+}
+REPFLOW |= {"a_rcut": 4.0, "a_rcut_smth": 1.0, "a_sel": 10}
+DESCRIPTORS = {
+    "the input's": None,
+    "se_e2_a": {"type": "se_e2_a", "sel": [4, 4, 4], "type_one_side": True, **SIZES},
+    "DPA-1": {"type": "dpa1", "sel": 12, "attn": 64, "attn_layer": 2, **SIZES},
+    "DPA-3": {"type": "dpa3", "repflow": REPFLOW, "seed": 1},
+}
+PACKING = [(model, "pt") for model in DESCRIPTORS] + [(model, "pd") for model in list(DESCRIPTORS)[:2]]
+WINDOW, NEVER = 16, 10**7
+
+
+def config_of(inputs: Path, name: str, batch_size: int, steps: int, **keys: Any) -> dict[str, Any]:
+    config = json.loads((inputs / f"{name}.json").read_text())
+    training = config["training"]
+    systems = training["training_data"]["systems"]
+    systems = [str(inputs / s) for s in ([systems] if isinstance(systems, str) else systems)]
+    if name == "combustion":
+        systems = sorted(map(str, Path(systems[0]).iterdir()))
+    training.pop("validation_data", None)
+    training.update(training_data={"systems": systems, "batch_size": batch_size}, disp_training=False)
+    training.update({"numb_steps": steps, "save_freq": NEVER, "acc_freq": 1, **keys})
+    return config
+
+
+def build(backend: str, config: dict[str, Any]) -> Any:
+    from deepmd.utils.argcheck import normalize
+    from deepmd.utils.compat import update_deepmd_input
+
+    entry = importlib.import_module(f"deepmd.{backend}.entrypoints.main")
+    logging.disable(logging.WARNING)
+    return entry.get_trainer(normalize(update_deepmd_input(config, False)))
+
+
+def packing(inputs: Path, model: str, backend: str, effort: float) -> dict[str, list[float]]:
+    """Seconds a frame, in shuffled turns. A turn is timed from its third window to its last pass."""
+    import accum.deepmd
+
+    importlib.import_module(f"deepmd.{backend}")
+    windows, keys = 24 if model == "the input's" else 10, {"pack": True, "max_atoms": "auto"}
+    configs = {
+        "batch 1": config_of(inputs, "combustion", 1, WINDOW * 5),
+        "batch 16": config_of(inputs, "combustion", WINDOW, windows),
+        "packed": config_of(inputs, "combustion", 1, WINDOW * windows, acc_freq=WINDOW, accum=keys),
+    }
+    trainers, passes = {}, []
+    for name, config in configs.items():
+        if DESCRIPTORS[model]:
+            config["model"].update(descriptor=DESCRIPTORS[model], fitting_net=FITTING)
+        trainer = trainers[name] = build(backend, config)
+
+        def forward(real: Callable[..., Any] = trainer.model.forward, **inputs: Any) -> Any:
+            passes.append((time.perf_counter(), inputs["atype"].shape[0]))
+            return real(**inputs)
+
+        trainer.model.forward = forward
+    times: dict[str, list[float]] = {name: [] for name in trainers}
+    generator = np.random.default_rng(0)
+    for _ in range(1 + max(2, round(8 * effort))):
+        for name in generator.permutation(list(trainers)).tolist():
+            if name == "packed":
+                accum.deepmd.wrap(trainers[name], WINDOW, **keys)
+            passes.clear()
+            trainers[name].run()
+            stamps, frames = np.array(passes).T
+            first = np.searchsorted(np.cumsum(frames), 2 * WINDOW + 4) + 1  # past accum's checks too
+            times[name].append((stamps[-1] - stamps[first]) / frames[first:-1].sum())
+    return {name: values[1:] for name, values in times.items()}
+
+
+def on_ranks(inputs: Path, work: str, effort: float) -> dict[str, list[list[float]]]:
+    """For each turn, this rank's seconds an update and its share of them spent waiting for the other."""
+    import torch.distributed as dist
+
+    import accum.deepmd
+    from accum.backends.torch.link import TorchLink
+    from accum.deepmd.run import loop, planner
+
+    if "RANK" in os.environ:
+        dist.init_process_group("gloo")
+    keys = {"step_unit": "update", "global_acc_freq": 1 if work == "water" else 8}
+    config = config_of(inputs, "water", 8 if work == "water" else 1, 7 if work == "water" else 13, accum=keys)
+    if work == "mixed":
+        molecules = config_of(inputs, "combustion", 1, 1)["training"]["training_data"]["systems"]
+        config["training"]["training_data"]["systems"] += molecules
+        config["training"]["training_data"]["sys_probs"] = [1 / 6] * 6
+        config["model"]["type_map"].append("C")
+        config["model"]["descriptor"]["sel"].append(4)
+    trainer, stamps, waited = build("pt", config), [], [0.0]
+
+    def timed(real: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            start = time.perf_counter()
+            result = real(*args)
+            waited[0] += time.perf_counter() - start
+            return result
+
+        return call
+
+    def train(*args: Any, real: Any = loop.Loop.train) -> None:
+        real(*args)
+        stamps.append((time.perf_counter(), waited[0]))
+
+    TorchLink.allreduce, dist.all_gather_object = timed(TorchLink.allreduce), timed(dist.all_gather_object)
+    loop.Loop.train = train
+    dealers = {
+        "by atoms": planner.deal,
+        "in turn": lambda sizes, ranks, *_: planner.in_turn(len(sizes), ranks),
+    }
+    turns: dict[str, list[list[float]]] = {name: [] for name in list(dealers)[: 1 + (work == "mixed")]}
+    for _ in range(max(2, round((5 if work == "mixed" else 2) * effort))):
+        for name in turns:
+            accum.deepmd.wrap(trainer, **keys)
+            stamps.clear()
+            with mock.patch.object(planner, "deal", dealers[name]):
+                trainer.run()
+            seconds, waiting = np.subtract(stamps[-1], stamps[0])
+            turns[name].append([seconds / (len(stamps) - 1), waiting / seconds])
+    return turns
+
+
+def measure(flags: argparse.Namespace, ranks: int, *words: str) -> list[Any]:
+    """What each rank of a new process, or launch, has measured."""
+    command = [*launcher("torch", ranks), Path(__file__).resolve(), "--inputs", flags.inputs.resolve()]
+    command += ["--effort", flags.effort, "--one", *words]
+    threads = ("OMP_NUM_THREADS", "DP_INTRA_OP_PARALLELISM_THREADS", "DP_INTER_OP_PARALLELISM_THREADS")
+    environment = {**os.environ, **dict.fromkeys(threads, "1"), "GLOO_SOCKET_IFNAME": "lo"}
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"cwd": folder, "env": environment, "text": True, "timeout": 900}
+        if (done := subprocess.run(list(map(str, command)), capture_output=True, **options)).returncode:
+            sys.exit(f"{' '.join(words)} failed:\n{done.stderr[-3000:]}")
+        return [json.loads(Path(folder, f"rank-{rank}.json").read_text()) for rank in range(ranks)]
+
+
+def spread(top: Any, bottom: Any) -> str:
+    low, median, high = np.percentile(np.divide(top, bottom), [25, 50, 75])
+    return f"{median:.2f} ({low:.2f}-{high:.2f})"
+
+
+def report_packing(flags: argparse.Namespace) -> None:
+    rows = []
+    jobs = [job for job in PACKING if job[1] == "pt" or importlib.util.find_spec("paddle")]
+    for model, backend in tqdm(jobs[: flags.first], unit="model", disable=None):
+        one, sixteen, packed = measure(flags, 1, model, backend)[0].values()
+        each = [f"{np.median(times) * 1e3:.2f}" for times in (one, packed)]
+        rows.append([model, backend, *each, spread(one, packed), spread(packed, sixteen)])
+    header = [
+        "model",
+        "backend",
+        "dp at batch 1 (ms)",
+        "packed (ms)",
+        "times as fast",
+        "packed / dp at batch 16",
+    ]
+    table(
+        "Combustion, batch 1, acc_freq 16: time a frame, and median of paired ratios (quartiles)",
+        header,
+        rows,
+    )
+
+
+def report_sharing(flags: argparse.Namespace) -> None:
+    launches = [
+        (ranks, np.array(measure(flags, ranks, "water")[0]["by atoms"])[:, 0]) for ranks in (1, 2, 2, 1)
+    ]
+    alone, pair = (np.concatenate([times for ranks, times in launches if ranks == n]) for n in (1, 2))
+    rows = [["Water, batch 8, global_acc_freq 1", "one rank", spread(alone, pair), ""]]
+    ranks = measure(flags, 2, "mixed")
+    ours, theirs = (np.mean([rank[name] for rank in ranks], axis=0) for name in ("by atoms", "in turn"))
+    idle = f"{np.median(ours[:, 1]):.0%}, against {np.median(theirs[:, 1]):.0%}"
+    rows.append(
+        ["Water and combustion, 8 batches", "dealing in turn", spread(theirs[:, 0], ours[:, 0]), idle]
+    )
+    table("Two PyTorch ranks", ["work", "against", "times as fast", "idle share"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--inputs", type=Path, default=Path(__file__).parents[2] / "shared" / "inputs")
+    parser.add_argument("--effort", type=float, default=1.0, help="a factor on the number of rounds")
+    parser.add_argument("--only", nargs="+", choices=["pack", "share"], default=["pack", "share"])
+    parser.add_argument("--first", type=int, help="pack only so many of the models")
+    parser.add_argument("--one", nargs="+", help=argparse.SUPPRESS)
+    flags = parser.parse_args()
+    if flags.one:
+        result = (packing if len(flags.one) == 2 else on_ranks)(flags.inputs, *flags.one, flags.effort)
+        Path(f"rank-{os.environ.get('RANK', 0)}.json").write_text(json.dumps(result))
+    elif not (importlib.util.find_spec("deepmd") and (flags.inputs / "water.json").is_file()):
+        print("Leaving out DeePMD-kit: it needs deepmd-kit, and the inputs (--inputs).")
+    else:
+        for what in flags.only:
+            (report_packing if what == "pack" else report_sharing)(flags)
+
+
+if __name__ == "__main__":
+    main()
