@@ -4,7 +4,7 @@ DEVICE ?= cuda
 GPU_PYTHON ?= $(firstword $(wildcard .venv-lightning/bin/python $(BIN)/python) $(PYTHON))
 SITE := import site; print(site.getsitepackages()[0])
 
-.PHONY: setup demo quick test test-torch test-oldest test-paddle test-mace test-lightning lint bench gpu-check gpu-carry
+.PHONY: setup demo quick test test-torch test-oldest test-paddle test-mace test-lightning test-deepmd31 lint bench gpu-check gpu-carry
 
 setup: .venv/.installed
 
@@ -22,8 +22,8 @@ test: setup
 test-torch test-oldest test-paddle: test-%: .venv-%/.installed
 	.venv-$*/bin/pytest -q -n 2 tests/engine tests/ranks
 
-# The other trainers, each in an environment that adds it to the packages of .venv.
-test-mace test-lightning: test-%: .venv-%/.installed
+# The other trainers and the older DeePMD-kit, each in an environment that adds it to the packages of .venv.
+test-mace test-lightning test-deepmd31: test-%: .venv-%/.installed
 	.venv-$*/bin/python -m pytest -q -n 2 tests/$*_trainer
 
 lint: setup
@@ -33,6 +33,8 @@ lint: setup
 
 bench: setup
 	$(BIN)/python benchmarks/run.py $(ARGS)
+	$(BIN)/python benchmarks/deepmd_packing.py
+	$(BIN)/python benchmarks/deepmd_speed.py
 
 # Needs only PyTorch, NumPy and dargs. For a machine without a network, `make gpu-carry`
 # puts the pure-Python packages into build/carry, to be copied there with the checkout.
@@ -51,7 +53,7 @@ endef
 .venv/.installed: requirements/main.txt requirements/main-pins.txt pyproject.toml
 	$(install)
 
-.venv-mace/.installed .venv-lightning/.installed: .venv-%/.installed: requirements/%.txt requirements/%-pins.txt .venv/.installed
+$(foreach name,mace lightning deepmd31,.venv-$(name)/.installed): .venv-%/.installed: requirements/%.txt requirements/%-pins.txt .venv/.installed
 	$(PYTHON) -m venv $(@D)
 	$(BIN)/python -c "$(SITE)" > $$($(@D)/bin/python -c "$(SITE)")/main.pth
 	$(@D)/bin/pip install -q -r $<

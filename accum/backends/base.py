@@ -182,8 +182,8 @@ class Link(Protocol):
     def unpack(self, bucket: Bucket, flat: Tensor, grads: Grads, blocks: Blocks) -> Tensor | None:
         """Point `grads` at the values in `flat`, add their memory to `blocks`, and return any tail."""
 
-    def reset(self) -> None:
-        """Drop whatever was kept for the buckets of an earlier plan."""
+    def reserve(self, buckets: Sequence[Bucket], tail: int) -> None:
+        """Take any memory that these buckets keep, in place of the last plan's. The first has the `tail`."""
 
 
 class Reducer(Protocol):

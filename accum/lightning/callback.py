@@ -6,7 +6,7 @@ import warnings
 from typing import Any
 
 import lightning.pytorch
-import pytorch_lightning  # type: ignore[import-not-found, unused-ignore]
+import pytorch_lightning
 import torch.distributed
 
 from .. import Counters

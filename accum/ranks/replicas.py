@@ -7,10 +7,11 @@ from functools import partial
 from ..backends.base import Backend, Blocks, Collective, Grads, Link, Scalar, Tensor
 from ..buckets import Bucket, plan_buckets, plan_calls
 from ..sums.open import Sums
-from ..sums.report import Tally
+from ..sums.report import Report, Tally
 from ..sums.share import Share, combine
 from .agreement import probe_collective
 from .layout import Group, Pooled, only
+from .wire import Message
 
 _NEW_NAMES = 2.0
 
@@ -37,7 +38,8 @@ class Replicas(Group):
         buckets = plan_buckets([gradients.specs[i] for i in order], self._link.copies)
         self._buckets = [b._replace(indices=tuple(order[i] for i in b.indices)) for b in buckets]
         self._places = sorted(range(len(order)), key=order.__getitem__)
-        self._link.reset()
+        # Now, so that no rank runs out of memory between two collectives.
+        self._link.reserve(self._buckets, Message(self._link, Report(), [False] * len(order)).length)
 
     def pool(self, running: bool, closed: int) -> Pooled:
         share, blocks = self._share(running, closed), Blocks()

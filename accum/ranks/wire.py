@@ -32,6 +32,10 @@ class Message(NamedTuple):
         """How many elements of the encoded tensor come after the flags."""
         return 4 * self.link.size * len(self.values)
 
+    @property
+    def length(self) -> int:
+        return 4 * self._start + self.after_flags
+
     def encode(self) -> Tensor:
         link, width = self.link, len(self.values)
         host, unread = np.zeros(self._start + link.size * width), {}

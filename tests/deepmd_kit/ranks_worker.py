@@ -56,7 +56,9 @@ for job in jobs:
 
     def forward(self, batch, *rest, real=Trainer.forward, job=job, forwards=forwards, **keys):
         loss, errors = real(self, batch, *rest, **keys)
-        if keys.get("learning", rest[-1]) is not False and job["fault"] == "memory":  # a whole batch, in training
+        if (
+            keys.get("learning", rest[-1]) is not False and job["fault"] == "memory"
+        ):  # a whole batch, in training
             forwards.append(batch.frames)
             if kit.rank == 1 and batch.frames > 1 and len(forwards) > 3:
                 run_out(loss)

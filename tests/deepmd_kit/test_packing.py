@@ -8,7 +8,19 @@ import pytest
 from accum.deepmd.run import cutting, packing
 
 from . import systems
-from .jobs import DPA1, DPA3, FLOAT64, UPDATES, by_updates, descriptor, load, merged, multi_task, only, training
+from .jobs import (
+    DPA1,
+    DPA3,
+    FLOAT64,
+    UPDATES,
+    by_updates,
+    descriptor,
+    load,
+    merged,
+    multi_task,
+    only,
+    training,
+)
 from .test_matches_stock import LOSSES, SPIN, SUMMING, TORCH, cases, fitting
 
 PACK = {"pack": True, "max_atoms": 1000}

@@ -67,7 +67,9 @@ def test_it_says_when_a_loss_is_no_mean_and_when_the_reference_does_not_fit(benc
             raise MemoryError
         return real(self, batch, *rest, **keys)
 
-    assert 'set "weight": "frames"' in verify(SUMMING["property"][1], by_updates())
+    assert 'set "weight": "frames"' in verify(
+        SUMMING["property"][1], {"model": {"data_stat_nbatch": 4}}, by_updates()
+    )
     monkeypatch.setattr(Trainer, "forward", forward)
     out = verify(training(accum={"max_atoms": 6}))
     assert "4 frames do not fit" in out and "2 frames of 6 atoms" in out

@@ -20,7 +20,7 @@ def scenarios(suite):
 
 if __name__ == "__main__":
     kit = kits.make(sys.argv[1])
-    if sys.argv[2] == "on_pretend":  # PyTorch must know the device before any backward pass
+    if "on_pretend" in sys.argv[2]:  # PyTorch must know the device before any backward pass
         importlib.import_module("gpu.pretend")
     kit.start_ranks(**({"fleet": True} if sys.argv[2] == "with_fleet" else {}))
     results = {}

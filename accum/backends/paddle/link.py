@@ -56,7 +56,7 @@ class PaddleLink:
         self._gradients = gradients
         self._pieces: dict[Bucket, list[paddle.Tensor]] = {}  # between `pack` and `unpack`
 
-    def reset(self) -> None:
+    def reserve(self, buckets: Sequence[Bucket], tail: int) -> None:
         """Nothing is kept between updates."""
 
     def digits(self, message: NDArray[np.float64], unread: Mapping[int, Unread]) -> paddle.Tensor:

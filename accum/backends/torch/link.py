@@ -37,8 +37,9 @@ class TorchLink:
         # Kept from one update to the next: making the views anew costs more than the copy does.
         self._flats: dict[Bucket, _Buffer] = {}
 
-    def reset(self) -> None:
+    def reserve(self, buckets: Sequence[Bucket], tail: int) -> None:
         self._flats.clear()
+        self._flats.update({b: self._allocate(b, tail * (not i)) for i, b in enumerate(buckets) if b.packed})
 
     def _carried(self, tensor: torch.Tensor) -> torch.Tensor:
         """`tensor`, or a copy on the accelerator if it is on the CPU and the group cannot carry that."""
@@ -107,8 +108,6 @@ class TorchLink:
             grad = grads[index].contiguous()
             multiply([grad], factor)
             return grad
-        if bucket not in self._flats:
-            self._flats[bucket] = self._allocate(bucket, 0 if tail is None else len(tail))
         flat, body, views, end = self._flats[bucket]
         mine = [grads[i] for i in bucket.indices]
         present = [g for g in mine if g is not None]
@@ -118,8 +117,9 @@ class TorchLink:
         if present:
             torch._foreach_copy_(views, present)
             multiply([body], factor)
-        if tail is not None:
-            end.copy_(tail)
+        if tail is None:
+            return body
+        end.copy_(tail)
         return flat
 
     def unpack(

@@ -44,8 +44,11 @@ class CutBatch:
         if self._whole is None:
             self.known[piece.start] = {name: value.detach() for name, value in outputs.items()}
             if piece is self._pieces[-1]:
-                own = self.known[self._start]
-                every = [part for _, part in sorted({**self._others(self.known), **self.known}.items())]
+                each = list(self.known.values())
+                own = {name: framework.concat([part[name] for part in each]) for name in outputs}
+                every = [
+                    part for _, part in sorted({**self._others({self._start: own}), self._start: own}.items())
+                ]
                 self._whole = {
                     k: framework.concat([framework.like(part[k], v) for part in every])
                     for k, v in own.items()

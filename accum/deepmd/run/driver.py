@@ -26,6 +26,10 @@ Job = Callable[[bool], object]
 """Makes a micro-step, given whether that is to be the window's last."""
 
 
+def _given(known: Known, _own: Known) -> Known:
+    return known
+
+
 class _Spoilt(Exception):
     """A pass of several batches has a loss that is not finite."""
 
@@ -173,8 +177,9 @@ class Driver:
             return
         question = self._ask(batch)
         (outputs := CutBatch(self._trainer, question, pieces, self._before)).evaluate()
-        for own in ([first], rest):
-            yield functools.partial(self._run_cut, each, question, own, lambda _: outputs.known)
+        for own, others in (([first], rest), (rest, [first])):
+            known = {piece.start: outputs.known[piece.start] for piece in others}
+            yield functools.partial(self._run_cut, each, question, own, functools.partial(_given, known))
 
     # Doing it.
 

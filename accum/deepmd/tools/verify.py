@@ -112,9 +112,13 @@ class Verifier:
                 continue
             if batch.found not in teaches:
                 with self._driver.acc.paused():
-                    teaches[batch.found] = (
-                        self._trainer.forward(batch.cut(0, 1), 0.37 * self._rate)[0].item() != 0
+                    loss = self._trainer.forward(batch.cut(0, 1), 0.37 * self._rate)[0].item()
+                if not math.isfinite(loss):
+                    raise ConfigError(
+                        f"DeePMD-kit's own loss is not finite on frame {pick.frames[0].number} of "
+                        f"{pick.frames[0].path}, so there is nothing to compare. Check the data."
                     )
+                teaches[batch.found] = loss != 0
             if teaches[batch.found] and (
                 not chosen or self._settings.weight == "equal" or self._joins(chosen[0][1], batch)
             ):
