@@ -1,4 +1,6 @@
-"""Trains a DeePMD model of argon on both backends at batch 1 x 4, then verifies the gradient.
+"""Trains a DeePMD model of argon on both backends with 16 frames an update packed into few passes.
+
+It then verifies the gradient, and times it with and without packing.
 
 The data are generated here: rattled fcc cells, labelled with the Lennard-Jones potential.
 """
@@ -56,17 +58,17 @@ INPUT = {
         },
         "fitting_net": {"neuron": [16, 16], "seed": 1},
     },
-    "learning_rate": {"type": "exp", "start_lr": 0.01, "stop_lr": 0.0005, "decay_steps": 20},
+    "learning_rate": {"type": "exp", "start_lr": 0.01, "stop_lr": 0.0005, "decay_steps": 80},
     "loss": {"type": "ener", "start_pref_e": 1, "limit_pref_e": 1, "start_pref_f": 100, "limit_pref_f": 100},
     "training": {
         "training_data": {"systems": ["../train"], "batch_size": 1},
         "validation_data": {"systems": ["../valid"], "batch_size": 32},
-        "numb_steps": 600,
-        "acc_freq": 4,
-        "accum": {"noise_scale": True},
+        "numb_steps": 2400,
+        "acc_freq": 16,
+        "accum": {"pack": True, "max_atoms": "auto", "noise_scale": True},
         "gradient_max_norm": 5.0,
         "seed": 1,
-        "disp_freq": 60,
+        "disp_freq": 240,
     },
 }  # fmt: skip
 
@@ -95,7 +97,7 @@ def main() -> None:
     for backend in BACKENDS:
         (out / backend).mkdir(exist_ok=True)
         (out / backend / "input.json").write_text(json.dumps(INPUT, indent=2))
-    print(f"Training on both backends in {out}, at batch 1 x acc_freq 4 ...", flush=True)
+    print(f"Training on both backends in {out}, at batch_size 1 and acc_freq 16, packed ...", flush=True)
     on_both("train", out)
     curves = [np.genfromtxt(out / backend / "lcurve.out", names=True) for backend in BACKENDS]
     print("\nValidation force error (meV/Å)\n  frames  PyTorch   Paddle")

@@ -31,7 +31,7 @@ def _note():
     while frame.f_globals["__name__"].split(".")[0] == "torch" or frame.f_globals is globals():
         frame = frame.f_back
     if frame.f_globals["__name__"].startswith("accum."):
-        waits.append(f"{frame.f_globals['__name__']}:{frame.f_lineno}")
+        waits.append(f"{frame.f_globals['__name__']}:{frame.f_code.co_name}")
 
 
 class OnDevice(torch.Tensor):

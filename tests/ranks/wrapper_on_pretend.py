@@ -36,10 +36,10 @@ def trainer_on(kit, device):
     class StandIn(Trainer):
         def __init__(self):
             self.wrapper = self.inner = Wrapper()
-            self.inner.model = torch.nn.ModuleDict({"": Potential()})
-            self.inner.model[""].w = torch.nn.Parameter(torch.eye(3).double().to(device))
+            self.inner.model = torch.nn.ModuleDict({"t": Potential()})
+            self.inner.model["t"].w = torch.nn.Parameter(torch.eye(3).double().to(device))
             self.optimizer = torch.optim.SGD(self.inner.parameters(), 0.01)
-            self.framework, self.tasks, self.rank, self.ranks = Torch(), [""], kit.rank, kit.size
+            self.framework, self.tasks, self.rank, self.ranks = Torch(), ["t"], kit.rank, kit.size
             self.optimizer_type, self.zero_stage, self.multi_task = "", 0, False
             self.stock = SimpleNamespace(lr_schedule=SimpleNamespace(start_lr=1), model=None)
 
@@ -61,17 +61,18 @@ def train(kit, device, sharers, keys):
             torch.randn(frames, atoms, 3, generator=generator).double().to(device) for _ in range(2)
         )
         inputs = {"coord": coord, "atype": torch.zeros(frames, atoms, dtype=torch.int64).to(device)}
-        return Batch("", inputs, {"force": force, "find_force": 1.0}, seed=1, **more)
+        return Batch("t", inputs, {"force": force, "find_force": 1.0}, seed=1, **more)
 
     trainer = trainer_on(kit, device)
     driver = Driver(trainer, Settings.parse(1, None, keys), lambda _: None)
     for _ in range(2):
         large = batch(8, 6, place=kit.rank * (sharers > 1), sharers=sharers)
-        window = Window.of([large, batch(2, 3, seeds=(1, 2)), batch(1, 4)], "", sharers > 1)
+        window = Window.of([large, batch(2, 3, seeds=(1, 2)), batch(1, 4)], "t", sharers > 1)
         pretend.waits.clear()
         driver.run(window, 1.0)
-    waits = list(pretend.waits)
-    return trainer.inner.model[""].w.detach().cpu(), driver.evaluate(batch(8, 6), 1.0), waits
+    # DeePMD-kit's process group carries objects on the CPU.
+    waits = [wait for wait in pretend.waits if not wait.endswith("frameworks:gather")]
+    return trainer.inner.model["t"].w.detach().cpu(), driver.evaluate(batch(8, 6), 1.0), waits
 
 
 def _holds(kit, reads, sharers=1, **keys):
