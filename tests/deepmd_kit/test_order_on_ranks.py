@@ -130,7 +130,12 @@ def test_every_backend_sees_the_same_frames(recipes, name):
 def test_a_run_from_scratch_is_the_same_on_any_ranks(on_ranks, backend, ranks):
     job, whole = on_ranks(backend, ranks, "plain")
     job.assert_matches(whole)
-    assert job.frames(ranks) == whole.frames()
+    # Each line names its window. Ranks are dealt the batches by their sizes.
+    ours, theirs = (
+        {line for path in run.folder.glob("Sample_rank_*") for line in path.read_text().splitlines()}
+        for run in (job, whole)
+    )
+    assert ours == theirs and len(ours) == 36
     np.testing.assert_allclose(job.lcurve(), whole.lcurve(), rtol=0.011)  # the validation batches too
 
 

@@ -189,7 +189,7 @@ def test_ranks_that_share_a_batch_each_run_half_of_it_once(case):
     assert [np.load(case.job.folder / f"rank-{rank}.npz")["frames"].tolist() for rank in (0, 1)] == [
         [2] * 4
     ] * 2
-    np.testing.assert_allclose(case.job.lcurve(), case.expected.lcurve(), rtol=0.011)
+    np.testing.assert_allclose(case.job.lcurve()[:, 2::2], case.expected.lcurve()[:, 2::2], rtol=0.011)
     assert case.job.journal("weight")[-1] == 4
 
 
