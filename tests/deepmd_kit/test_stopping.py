@@ -14,7 +14,7 @@ import pytest
 from accum.deepmd.run import stopping
 from accum.deepmd.trainers import Trainer
 
-from .jobs import Bench, by_updates, load, only, training
+from .jobs import Bench, by_updates, call, load, only, training
 
 
 def in_pass(monkeypatch, number, action):
@@ -100,6 +100,7 @@ def test_one_rank_abandons_a_window_that_the_other_has_finished(framework, backe
         ] * 2
         assert job.saved() == [2, 4] and "at 2 of 4, and the window after it was abandoned" in job.log()
         job.assert_matches(stock)
+        assert load(job.checkpoint(2))["accum"]["counters"]["local_micro_steps"] == 4  # none of that window's
 
 
 STAND_INS = {
@@ -167,4 +168,6 @@ def test_the_slurm_script_through_two_preemptions(bench):
     with submitted(-1) as process:
         assert process.wait(200) == 0, launch.output(job.folder)
     assert job.journal("position") == [1, 2, 3, 4, 5, 6] and not list(job.folder.glob("earlier*"))
-    job.assert_matches(bench.job(training(numb_steps=6)).run("dp"))
+    stock = bench.job(training(numb_steps=6))
+    call("dp", "pt", ["train", "input.json"], stock.folder)
+    job.assert_matches(stock)
