@@ -34,11 +34,16 @@ def test_windows_and_pieces_equal_the_large_batch(bench):
     pieces = bench.accum(training(accum={"max_atoms": 6}))
     pieces.assert_matches(stock)
     assert pieces.journal("micro_steps")[-1] == 16
+    packed = bench.accum(by_updates(pack=True, max_atoms=12))
+    packed.assert_matches(stock)
+    assert packed.journal("micro_steps")[-1] == 8
 
 
 def test_frames_of_mixed_size_in_pieces(bench):
     bench.change(descriptor(DPA1)).use(systems.padded(bench.folder / "padded"))
-    bench.accum(training(accum={"max_atoms": 6})).assert_matches(bench.stock())
+    stock = bench.stock()
+    bench.accum(training(accum={"max_atoms": 6})).assert_matches(stock)
+    bench.accum(by_updates(weight="frames")).assert_matches(stock)
 
 
 def test_two_tasks_stop_and_resume(bench, monkeypatch):

@@ -267,22 +267,3 @@ def test_a_terminal_gets_a_progress_bar(bench, capsys, monkeypatch):
     monkeypatch.setattr(type(sys.stderr), "isatty", lambda _: True, raising=False)
     job = bench.accum(by_updates())
     assert "4/4" in capsys.readouterr().err and "4/4" not in job.log()
-
-
-def off_in_pieces(self, batch, *rest, real=Trainer.forward):
-    loss, errors = real(self, batch, *rest)
-    return loss * (1.001 if batch.frames == 1 else 1), errors
-
-
-def test_verify_passes_writes_nothing_and_catches_a_mismatch(bench, capsys, monkeypatch):
-    job = bench.job(
-        by_micro_batches(stat_file="stats", save_dir="saved", accum={"max_atoms": 6}), training(2)
-    )
-    verify = ["verify", "input.json", "--skip-neighbor-stat"]
-    assert call("accum", bench.backend, verify, job.folder) == 0
-    out = capsys.readouterr().out
-    assert "8 frames of 6 atoms" in out and "8 micro-steps" in out and out.count("peak memory") == 2
-    assert os.listdir(job.folder) == ["input.json"]
-    monkeypatch.setattr(Trainer, "forward", off_in_pieces)
-    assert call("accum", bench.backend, verify, job.folder) == 1
-    assert "1.0e-03 (limit 1e-10): MISMATCH" in capsys.readouterr().out

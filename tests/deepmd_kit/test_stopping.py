@@ -81,7 +81,8 @@ def test_one_rank_abandons_a_window_that_the_other_has_finished(framework, backe
     for backend in backends:
         bench = Bench(backend, tmp_path / backend)
         stock = bench.stock()
-        changes = [by_updates(2, weight="frames")]
+        # A rank waits in the update's collective, or where they share a batch in an exchange before it.
+        changes = [by_updates(2, weight="frames"), by_updates(1, 4, global_acc_freq=1, max_atoms=6)]
         changes += [
             {"training": {**by_updates(2)["training"], "zero_stage": n}} for n in (1, 3) if backend == "pt"
         ]
