@@ -54,7 +54,7 @@ def test_a_bad_training_frame_is_named_and_a_run_without_an_update_fails(bench, 
     job = bench.job(by_updates(nonfinite="skip")).run("accum", *start, status=1)
     error = capsys.readouterr().err.split("accum: error:")[1]
     assert "All 4 windows were skipped" in error and named in error and job.saved() == []
-    assert bench.accum(by_updates(nonfinite="drop")).log().count(named) == 1
+    assert bench.accum(by_updates(nonfinite="drop", pack=True, max_atoms=24)).log().count(named) == 1
 
 
 def test_a_bad_validation_frame_is_named(bench, capsys):

@@ -68,6 +68,20 @@ def test_a_window_that_hangs_is_abandoned_and_redone(bench, monkeypatch, signals
     assert load(job.checkpoint())["accum"]["counters"]["local_micro_steps"] == 16
 
 
+@only("pd")
+def test_a_packed_pass_is_broken_off_too(bench, monkeypatch):
+    def predicting(_):
+        for _ in range(2):
+            signal.raise_signal(signal.SIGTERM)
+        pytest.fail("the pass went on")
+
+    monkeypatch.setattr(Trainer, "predicting", predicting)
+    job = bench.job(by_updates(pack=True, max_atoms=12))
+    with pytest.raises(SystemExit, match="143"):
+        job.run("accum")
+    assert job.saved() == [0]
+
+
 @only("pt")
 def test_ctrl_c_before_training_has_no_traceback(bench, monkeypatch):
     monkeypatch.setattr(Trainer, "sources", lambda _: signal.default_int_handler(signal.SIGINT, None))

@@ -85,10 +85,19 @@ class Stopper:
             raise Abandoned
 
     @contextmanager
+    def _breakable(self) -> Iterator[None]:
+        """Around a forward pass, which a signal may break off unless it has collectives."""
+        self._interruptible = self._trainer.zero_stage < 2
+        try:
+            yield
+        finally:
+            self._interruptible = False
+
+    @contextmanager
     def window(self) -> Iterator[None]:
         """Around `Driver.run`. It raises `Abandoned` on all ranks or none, before any weight moves."""
         trainer, acc = self._trainer, self._driver.acc
-        open_step, forward = acc.micro_step, trainer.forward
+        open_step, forward, scope = acc.micro_step, self._breakable()(trainer.forward), trainer.predicting
 
         def gated(call: Callable[..., Any]) -> Callable[..., Any]:
             def after_a_vote(*args: Any) -> Any:
@@ -104,18 +113,16 @@ class Stopper:
                 if last:
                     self._gate()
 
-        def interruptible(*args: Any, **kwargs: Any) -> Any:
-            self._interruptible = trainer.zero_stage < 2
-            try:
-                return forward(*args, **kwargs)
-            finally:
-                self._interruptible = False
+        @contextmanager
+        def predicting() -> Iterator[None]:
+            with self._breakable(), scope():
+                yield
 
         self._began, self._agreed = time.monotonic(), False
         try:
             with ExitStack() as stack:
                 stack.enter_context(replaced(self._driver, before_pass=self._before_pass))
-                stack.enter_context(replaced(trainer, forward=interruptible))
+                stack.enter_context(replaced(trainer, forward=forward, predicting=predicting))
                 stack.enter_context(replaced(acc, micro_step=micro_step, flush=gated(acc.flush)))
                 line = self._line
                 stack.enter_context(
