@@ -15,6 +15,7 @@ from typing import Any
 
 import losses
 import numpy as np
+import paths
 from contenders import ACC_FREQ, SHAPES, SUITES, Window
 
 import accum
@@ -121,6 +122,12 @@ def speed(suite: Any, effort: float, shapes: list[str]) -> dict[str, Any]:
     return result
 
 
+def fast_paths(suite: Any, shape: str, effort: float) -> list[dict[str, list[float]]]:
+    rounds, turn = EFFORT[suite.name][shape]
+    rounds = max(2, round(rounds * effort / 2))
+    return [interleave(suite, paths.windows(suite, SHAPES[shape]), rounds, turn) for _ in range(BUILDS)]
+
+
 def scaling(suite: Any, effort: float) -> dict[str, list[float]]:
     windows = {name: suite.with_accum(*size) for name, size in SCALES.items()}
     return interleave(suite, windows, max(2, round(5 * effort)), 1)
@@ -154,7 +161,7 @@ def memory(suite: Any) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["speed", "scaling", "memory", "losses"])
+    parser.add_argument("what", choices=["speed", "scaling", "memory", "losses", "paths"])
     parser.add_argument("framework", choices=list(SUITES))
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--effort", type=float, default=1.0)
@@ -164,6 +171,8 @@ def main() -> None:
     suite = SUITES[flags.framework](flags.device)
     if flags.what == "speed":
         result = speed(suite, flags.effort, flags.shapes)
+    elif flags.what == "paths":
+        result = {shape: fast_paths(suite, shape, flags.effort) for shape in flags.shapes}
     elif flags.what == "losses":
         result = interleave(suite, losses.windows(suite), max(2, round(60 * flags.effort)), 1)
     else:

@@ -76,10 +76,11 @@ def table(title: str, header: list[str], rows: list[list[str]]) -> None:
 
 def report(results: list[dict[str, Any]]) -> None:
     rows: dict[str, list[list[str]]] = {
-        what: [] for what in ("speed", "peers", "scaling", "memory", "losses", "syncs", "profile")
+        what: [] for what in ("speed", "peers", "scaling", "memory", "losses", "paths", "syncs", "profile")
     }
     scales: list[str] = []
     phases: list[str] = []
+    shapes: list[str] = []
     for entry in results:
         framework, ranks, result = entry["framework"], entry["ranks"], entry["result"]
         name = f"{NAMES[framework]}, {ranks} rank{'s' * (ranks > 1)}"
@@ -99,6 +100,10 @@ def report(results: list[dict[str, Any]]) -> None:
                 )
             if "host synchronisations" in result:
                 rows["syncs"].append([name, *map(str, result["host synchronisations"].values())])
+        elif entry["what"] == "paths":
+            shapes = list(result)
+            for path in list(result[shapes[0]][0])[1:]:
+                rows["paths"].append([name, path, *(spread(ratio(result[s], path, "accum")) for s in shapes)])
         elif entry["what"] == "losses":
             rows["losses"].append([name, *(spread(ratio([result], *pair)) for pair in PAIRS.values())])
         else:
@@ -116,6 +121,7 @@ def report(results: list[dict[str, Any]]) -> None:
     table(
         "Peak memory in gradients (weights, gradient and Adam's moments are 4)", ["", *scales], rows["memory"]
     )
+    table("Time without each private fast path, over the time with it", ["", "path", *shapes], rows["paths"])
     table("Terms over one weight, and pieces over a loop split by hand", ["", *PAIRS], rows["losses"])
 
 
@@ -124,7 +130,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--frameworks", nargs="+", choices=list(NAMES), default=list(NAMES))
     parser.add_argument("--ranks", nargs="+", type=int, choices=[1, 2], default=[1, 2])
-    parser.add_argument("--only", nargs="+", choices=["speed", "scaling", "memory", "losses"])
+    parser.add_argument("--only", nargs="+", choices=["speed", "scaling", "memory", "losses", "paths"])
     parser.add_argument(
         "--shapes", nargs="+", choices=["tiny", "many", "wide"], default=["tiny", "many", "wide"]
     )
@@ -134,14 +140,15 @@ def main() -> None:
     options = ["--device", flags.device, "--effort", str(flags.effort)]
 
     jobs = []
-    for what in flags.only or ["speed", "scaling", "memory", "losses"]:
+    for what in flags.only or ["speed", "scaling", "memory", "losses", "paths"]:
         for framework in flags.frameworks:
             if not importlib.util.find_spec(framework):
                 print(f"Leaving out {what} on {framework}, which is not installed.")
             elif what == "memory" and flags.device == "cuda":
                 print(f"Leaving out memory on {framework}, which is measured on the CPU only.")
             else:
-                jobs += [(what, framework, ranks) for ranks in ([1] if what == "losses" else flags.ranks)]
+                alone = what == "losses" or (what, framework) == ("paths", "torch")
+                jobs += [(what, framework, ranks) for ranks in ([1] if alone else flags.ranks)]
     results = [
         {
             "what": w,
