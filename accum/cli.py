@@ -14,7 +14,8 @@ usage: accum (--pt | --pd | --pt-expt) COMMAND ...
 DeePMD-kit's dp and MACE's mace_run_train, with gradient accumulation that equals the large batch.
 
 commands:
-  train INPUT    train as dp does, with an exact training.acc_freq; takes all of dp train's flags
+  train INPUT    train as dp does, with an exact training.acc_freq; takes all of dp train's flags,
+                 and --resume, which goes on from the newest checkpoint if there is one
   verify INPUT   compare the accumulated gradient with that of one large batch, on your model and data
   plot RUN...    draw the errors and the accumulation log of some runs into one PNG
   mace ARGS...   train as mace_run_train does, with two more flags: --max_atoms and --acc_freq

@@ -93,7 +93,7 @@ class Display:
         due, board_due, rate = self.due(span), self._board_due(span), self._trainer.rate(span.start)
         if not (due or board_due or self._averages):
             return  # and nothing is read from the device
-        errors = self._errors(task, of_all_ranks=due and not self._averages)
+        errors = self._errors(task, of_all_ranks=due or self._averages)
         if board_due:
             for name, value in {"lr": rate * self._settings.lr_scale, "loss": update.loss, **errors}.items():
                 self._board.add_scalar(f"{task}/{name}", value, span.stop)
