@@ -73,7 +73,7 @@ def test_a_pass_is_of_one_kind_within_the_limit_and_little_padded(sizes, limit):
 def test_molecules_share_a_pass_and_water_has_its_own():
     sizes = [Size(1, width) for width in (7, 192, 10, 8, 192, 7)]
     assert sorted(planner.pack(sizes, 4096)) == [[1, 4], [2, 3, 0, 5]]
-    assert sorted(planner.pack(sizes, 30)) == [[1], [2, 3, 0], [4], [5]]
+    assert sorted(planner.pack(sizes, 30)) == [[1], [2], [3, 0, 5], [4]]  # 10 + 3 x 8 beats 3 x 10 + 7
 
 
 @given(st.integers(0, 5), st.integers(1, 20), st.integers(1, 9), st.none() | st.integers(1, 50))
