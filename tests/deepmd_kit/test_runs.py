@@ -213,10 +213,10 @@ def test_sigterm_to_every_process_finishes_the_window_and_saves(bench, order):
     ],
 )
 def test_what_deepmd_takes_for_out_of_memory_halves_the_pieces(bench, words, monkeypatch):
-    def forward(self, batch, *rest, real=Trainer.forward):
-        if batch.frames > 2:
+    def forward(self, batch, rate, learning=True, real=Trainer.forward):
+        if learning and batch.frames > 2:  # cutting also calls it, but stops short of the model
             raise RuntimeError(words)
-        return real(self, batch, *rest)
+        return real(self, batch, rate, learning)
 
     monkeypatch.setattr(Trainer, "forward", forward)
     ours = bench.accum(training(accum={"max_atoms": "auto"}))
