@@ -165,7 +165,11 @@ def test_one_autocast_around_the_whole_loop_keeps_no_stale_casts():
     assert torch.equal(trained(around=True), trained(around=False))
 
 
-def test_terms_through_a_compiled_model():
+@pytest.mark.parametrize(("dynamic", "donates"), [(False, True), (True, False), (True, True)])
+def test_terms_through_a_compiled_model(dynamic, donates):
+    from torch._functorch import config
+
+    torch.compiler.reset()
     torch.manual_seed(0)
     model, x, seen = (
         torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh(), torch.nn.Linear(4, 2)),
@@ -173,10 +177,19 @@ def test_terms_through_a_compiled_model():
         [],
     )
     expected = torch.autograd.grad(model(x).sum(), model[0].weight)[0]
-    compiled = torch.compile(model, backend="aot_eager")
+    compiled = torch.compile(model, backend="aot_eager", dynamic=dynamic)
     acc = accum.Accumulator(
         compiled, adam(model.parameters()), on_update=lambda _: seen.append(model[0].weight.grad)
     )
-    with acc.micro_step() as step:
-        step.backward(dict(zip("ab", compiled(x).sum(0), strict=True)))
-    torch.testing.assert_close(seen[0], expected)
+
+    def window():
+        with config.patch(donated_buffer=donates), acc.micro_step() as step:
+            step.backward(dict(zip("ab", compiled(x).sum(0), strict=True)))
+
+    if dynamic and donates:
+        with pytest.raises(accum.AccumError, match="donated_buffer = False before the first forward"):
+            window()
+        assert not seen
+    else:
+        window()
+        torch.testing.assert_close(seen[0], expected)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ...buckets import Spec
+from ...errors import AccumError
 from ..base import Arithmetic, Grads, Tensor, Watch
 from .arithmetic import TorchArithmetic
 from .scalars import TorchScalars
@@ -94,12 +95,27 @@ class TorchGradients:
         copied from the time that some parameter gets its first one from a graph with a custom node.
         """
         empty = [p for p in self._suspects if p.grad is None]
-        if len(roots) == 1 and type(roots[0]) is torch.Tensor:  # spares checks that the core has made
-            _RUN(
-                (roots[0],), (seeds[0],), keep_graph, False, (), allow_unreachable=True, accumulate_grad=True
-            )
-        else:
-            torch.autograd.backward(roots, seeds, retain_graph=keep_graph)
+        try:
+            if len(roots) == 1 and type(roots[0]) is torch.Tensor:  # spares checks that the core has made
+                _RUN(
+                    (roots[0],),
+                    (seeds[0],),
+                    keep_graph,
+                    False,
+                    (),
+                    allow_unreachable=True,
+                    accumulate_grad=True,
+                )
+            else:
+                torch.autograd.backward(roots, seeds, retain_graph=keep_graph)
+        except RuntimeError as error:
+            if keep_graph and "donated buffers" in str(error):
+                raise AccumError(
+                    "Terms need one backward pass each, but torch.compile has built this model's to run only "
+                    "once, as it does when shapes vary. Set torch._functorch.config.donated_buffer = False "
+                    "before the first forward pass."
+                ) from error
+            raise
         if filled := [p for p in empty if p.grad is not None]:
             self._copies = self._copies or any(custom_nodes(roots))
             self._suspects = self.params if self._copies else [p for p in empty if p.grad is None]
