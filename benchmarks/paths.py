@@ -51,7 +51,7 @@ def _paddle(suite: Any, size: tuple[int, int]) -> dict[str, Window]:
     if suite.ranks == 1:
         slow.acc._backend.gradients.arithmetic.compact = lambda _: None
         modules = [f"paddle.{name}" for name in ("scalars", "arithmetic", "gradients", "link")]
-        return {"_C_ops": _swapping(suite.with_accum(*size), modules, "ops", ops), "coalesce_tensor": slow}
+        return {"_C_ops": _swapping(suite.with_accum(*size), modules, "ops", ops), "_share_buffer_to": slow}
 
     def through_parameters(tensors: list[Any], done: Any = None) -> None:
         params = [paddle.create_parameter(t.shape, t.dtype, default_initializer=zeros) for t in tensors]
