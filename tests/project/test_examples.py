@@ -27,7 +27,7 @@ def test_the_resumed_log_is_the_uninterrupted_one(torch_kit, tmp_path, monkeypat
         monkeypatch.chdir(folder)
         for arguments in runs:
             monkeypatch.setattr(sys, "argv", ["resume.py", *arguments])
-            bar = runpy.run_path(EXAMPLES / "resume.py")["bar"]
+            bar = runpy.run_path(str(EXAMPLES / "resume.py"))["bar"]
         return (folder / "resume.csv").read_text(), bar.n
 
     whole, resumed = log_after(tmp_path / "a", []), log_after(tmp_path / "b", ["--stop-after", "150"], [])
@@ -43,7 +43,7 @@ def test_the_demo_shows_the_error_falling(tmp_path):
 
 
 def test_the_demos_forces_are_the_gradient_of_its_energy():
-    potential = runpy.run_path(EXAMPLES / "demo.py")["lennard_jones"]
+    potential = runpy.run_path(str(EXAMPLES / "demo.py"))["lennard_jones"]
     positions, nudge = np.array([[0, 0, 0], [0.3, 2.6, 2.7], [2.5, 0.1, 2.8]]), np.zeros((3, 3))
     nudge[1, 2] = 1e-6
     slope = (potential(positions + nudge, 5.3)[0] - potential(positions - nudge, 5.3)[0]) / 2e-6
@@ -70,7 +70,7 @@ def test_the_snippets(page, tmp_path, monkeypatch, torch_kit, paddle_kit):
     monkeypatch.chdir(tmp_path)
     text, names = page.read_text(), {}
     if "deepmd.pt" in text:
-        demo = runpy.run_path(EXAMPLES / "demo.py")
+        demo = runpy.run_path(str(EXAMPLES / "demo.py"))
         for name in ("train", "valid"):
             demo["write_system"](tmp_path / name, 4, 0)
         config = json.loads(json.dumps(demo["INPUT"]).replace("../", ""))
