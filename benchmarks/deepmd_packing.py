@@ -23,7 +23,7 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
-from run import launcher, table
+from run import launcher, paired, table
 from tqdm import tqdm
 
 SIZES = {"neuron": [25, 50, 100], "axis_neuron": 16, "rcut_smth": 1.0, "rcut": 6.0, "seed": 1}
@@ -170,18 +170,13 @@ def measure(flags: argparse.Namespace, ranks: int, *words: str) -> list[Any]:
         return [json.loads(Path(folder, f"rank-{rank}.json").read_text()) for rank in range(ranks)]
 
 
-def spread(top: Any, bottom: Any) -> str:
-    low, median, high = np.percentile(np.divide(top, bottom), [25, 50, 75])
-    return f"{median:.2f} ({low:.2f}-{high:.2f})"
-
-
 def report_packing(flags: argparse.Namespace) -> None:
     rows = []
     jobs = [job for job in PACKING if job[1] == "pt" or importlib.util.find_spec("paddle")]
     for model, backend in tqdm(jobs[: flags.first], unit="model", disable=None):
         one, sixteen, packed = measure(flags, 1, model, backend)[0].values()
         each = [f"{np.median(times) * 1e3:.2f}" for times in (one, packed)]
-        rows.append([model, backend, *each, spread(one, packed), spread(packed, sixteen)])
+        rows.append([model, backend, *each, paired(one, packed), paired(packed, sixteen)])
     header = [
         "model",
         "backend",
@@ -202,12 +197,12 @@ def report_sharing(flags: argparse.Namespace) -> None:
         (ranks, np.array(measure(flags, ranks, "water")[0]["by atoms"])[:, 0]) for ranks in (1, 2, 2, 1)
     ]
     alone, pair = (np.concatenate([times for ranks, times in launches if ranks == n]) for n in (1, 2))
-    rows = [["Water, batch 8, global_acc_freq 1", "one rank", spread(alone, pair), ""]]
+    rows = [["Water, batch 8, global_acc_freq 1", "one rank", paired(alone, pair), ""]]
     ranks = measure(flags, 2, "mixed")
     ours, theirs = (np.mean([rank[name] for rank in ranks], axis=0) for name in ("by atoms", "in turn"))
     idle = f"{np.median(ours[:, 1]):.0%}, against {np.median(theirs[:, 1]):.0%}"
     rows.append(
-        ["Water and combustion, 8 batches", "dealing in turn", spread(theirs[:, 0], ours[:, 0]), idle]
+        ["Water and combustion, 8 batches", "dealing in turn", paired(theirs[:, 0], ours[:, 0]), idle]
     )
     table("Two PyTorch ranks", ["work", "against", "times as fast", "idle share"], rows)
 

@@ -24,6 +24,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from run import paired, table
 from tqdm import tqdm
 
 BACKENDS = {"pt": "torch", "pd": "paddle", "pt_expt": "torch"}
@@ -127,17 +128,6 @@ def order_cost(layout: str) -> tuple[float, float, float, float]:
     return each, fresh, late, peak
 
 
-def spread(ours: list[float], theirs: list[float]) -> str:
-    low, median, high = np.percentile(np.divide(ours, theirs), [25, 50, 75])
-    return f"{median:.2f} ({low:.2f}-{high:.2f})"
-
-
-def table(title: str, header: list[str], rows: list[list[str]]) -> None:
-    print(f"\n{title}\n")
-    for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(row) + " |")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--inputs", type=Path, default=Path(__file__).parents[2] / "shared" / "inputs")
@@ -166,7 +156,7 @@ def main() -> None:
             stock, stock_order, ours = json.loads(Path(folder, "times.json").read_text()).values()
         quickest = min(quickest, np.median(ours))
         milliseconds = f"{np.median(stock) * 1e3:.1f}"
-        rows.append([data, backend, milliseconds, spread(ours, stock), spread(ours, stock_order)])
+        rows.append([data, backend, milliseconds, paired(ours, stock), paired(ours, stock_order)])
     header = ["data", "backend", "stock dp (ms)", "accum / stock dp", "global order / stock order"]
     table("DeePMD-kit, time a frame: median of paired ratios (quartiles)", header, rows)
     rows = []

@@ -67,6 +67,10 @@ def spread(figures: tuple[float, float, float]) -> str:
     return "{:.2f} ({:.2f}-{:.2f})".format(*figures)
 
 
+def paired(top: Any, bottom: Any) -> str:
+    return spread(ratio([{"top": top, "bottom": bottom}], "top", "bottom"))
+
+
 def table(title: str, header: list[str], rows: list[list[str]]) -> None:
     if rows:
         print(f"\n{title}\n")
