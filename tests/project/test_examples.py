@@ -88,5 +88,5 @@ def test_the_links_lead_somewhere():
 
 
 def test_the_table_of_deepmd_keys_is_current():
-    table = runpy.run_path(launch.ROOT / "docs" / "keys.py")["table"]()
+    table = runpy.run_path(str(launch.ROOT / "docs" / "keys.py"))["table"]()
     assert table in (launch.ROOT / "docs" / "deepmd.md").read_text(), "run: python docs/keys.py"
