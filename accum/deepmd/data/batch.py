@@ -95,10 +95,6 @@ def cut(values: Mapping[str, Any], frames: int, start: int, stop: int) -> dict[s
     return {k: v[start:stop] if has_frames(k, v, frames) else v for k, v in values.items()}
 
 
-def frames_per_piece(width: int, max_atoms: int) -> int:
-    return max(1, max_atoms // width)
-
-
 def stack(framework: Any, parts: Sequence[Tensors]) -> Tensors:
     """The inputs, or the labels, of several batches as those of one. Padding is atoms of type -1."""
     joined = {}

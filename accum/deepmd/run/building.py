@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from ..data.batch import cut, frames_per_piece
+from ..data.batch import cut
 from ..data.order import Source
 from ..input.settings import Settings, counts_epochs
 from ..internals import replaced
 from ..trainers import Trainer
-from . import finite
+from . import finite, planner
 
 
 def _with_epochs_in_units(training: dict[str, Any], batches: float) -> dict[str, Any]:
@@ -44,8 +44,9 @@ def _cut_samples(samples: list[dict[str, Any]], max_atoms: int) -> list[dict[str
     pieces = []
     for sample in samples:
         frames, width = sample["atype"].shape
-        size = frames_per_piece(width, max_atoms)
-        pieces += [cut(sample, frames, start, start + size) for start in range(0, frames, size)]
+        pieces += [
+            cut(sample, frames, at.start, at.stop) for at in planner.cut(range(frames), width, max_atoms)
+        ]
     return pieces
 
 
