@@ -1,5 +1,13 @@
 """The errors that accum raises. Each message says what was wrong and what to do."""
 
+import re
+
+_OUT_OF_MEMORY = re.compile(
+    r"(out of|not enough|can't allocate) memory|bad_alloc|ResourceExhausted|ALLOC_FAILED"
+    r"|CUSOLVER_STATUS_INTERNAL_ERROR",
+    re.I,
+)
+
 
 class AccumError(Exception):
     """The base of every error that accum raises."""
@@ -15,3 +23,8 @@ class UsageError(AccumError, RuntimeError):
 
 class NonFiniteError(AccumError, FloatingPointError):
     """A gradient that holds NaN or infinity."""
+
+
+def says_out_of_memory(error: Exception) -> bool:
+    """Paddle, TorchScript and the CUDA libraries have no class for it, so only the text tells."""
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from mace.tools.torch_geometric import Batch, Data
 
-from .. import AccumError
+from ..errors import AccumError, says_out_of_memory
 
 log = logging.getLogger("accum")
 
@@ -20,9 +20,6 @@ T = TypeVar("T")
 
 # What MACE's losses and metrics read from the model. Each has a row for every frame or for every atom.
 PREDICTIONS = ("energy", "forces", "virials", "stress", "dipole", "polarizability", "magforces")
-
-# TorchScript, which e3nn runs on, turns every error into a RuntimeError, so only the text tells.
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
 
 
 class Piece(NamedTuple):
@@ -47,7 +44,7 @@ class Cutter:
             try:
                 return work(self._cut(sizes, max_frames))
             except (MemoryError, RuntimeError) as error:
-                if self._running is None or not _is_out_of_memory(error):
+                if self._running is None or not says_out_of_memory(error):
                     raise
                 self._shrink(self._running, error)
             # Outside the handler, so that the traceback no longer holds the failed pass's tensors.
@@ -108,7 +105,3 @@ def electrostatics_of(batch: Batch, model: Any) -> Iterator[None]:
 
 def bare(model: Any) -> Any:
     return model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError) or any(words in str(error).lower() for words in _OUT_OF_MEMORY)

@@ -27,6 +27,11 @@ class Terms(NamedTuple):
     only_whole: bool = False
     """Whether nothing is known of it, so that it must see all the frames at once."""
 
+    @property
+    def sums(self) -> bool:
+        """Whether any term grows with the frames in a batch."""
+        return self.all_summed or bool(self.summed)
+
     def factors(self, per_atom: float, summed: float) -> dict[str, float]:
         """What each `find_*` label is to be multiplied by."""
         return {
@@ -46,7 +51,7 @@ def terms_of(kind: str, loss_func: str | None, label: str = "") -> Terms:
         return Terms((f"find_atom_{label}",))
     if kind == "property" and loss_func != "rmse":
         return Terms(all_summed=loss_func != "mape")
-    return Terms(only_whole=True)
+    return Terms(only_whole=True, all_summed=kind == "population")
 
 
 def count_atoms(types: Any, terms: Terms, excluded: Sequence[int]) -> int:

@@ -106,7 +106,7 @@ class Display:
 
     def _errors(self, task: str, of_all_ranks: bool) -> dict[str, float]:
         records = [record.on_host() for record in self._driver.records]
-        if of_all_ranks and self._trainer.ranks > 1:
+        if of_all_ranks:
             records = [record for theirs in self._trainer.framework.gather(records) for record in theirs]
         # Stock ends the run when it logs a NaN, which `nonfinite` has already dealt with.
         finite = [record for record in records if math.isfinite(record.errors.get("rmse", 0.0))]

@@ -156,11 +156,9 @@ class Driver:
         items, sizes = [], []
         for index, question in enumerate(questions):
             batch, kind = question.batch, question.kind
-            size = planner.Size(
-                batch.frames // batch.joins, batch.width, kind if pads[kind] else (kind, batch.width)
-            )
+            alike, overhead = kind if pads[kind] else (kind, batch.width), self.packer.overhead(kind)
             items += [(index, k) for k in range(batch.joins)]
-            sizes += [size] * batch.joins
+            sizes += [planner.Size(batch.frames // batch.joins, batch.width, alike, overhead)] * batch.joins
         for members in planner.pack(sizes, self.limit.atoms):
             runs = (
                 list(run)

@@ -93,10 +93,7 @@ def check_start(trainer: Trainer) -> None:
     """Every rank calls it."""
     held = itertools.chain(trainer.inner.named_parameters(), trainer.inner.named_buffers())
     own = {name: value.to_local() if hasattr(value, "to_local") else value for name, value in held}
-    name = first_bad(trainer.framework, own)
-    if trainer.ranks > 1:
-        name = next(filter(None, trainer.framework.gather(name)), None)
-    if name:
+    if name := next(filter(None, trainer.framework.gather(first_bad(trainer.framework, own))), None):
         sources = [source for (_, training), source in (trainer.sources() or {}).items() if training]
         what = f"The model's {name} is not finite before training"
         raise bad_start(what, trainer.framework, sources, trainer.origin.seed)
@@ -121,8 +118,7 @@ class Watch:
         return [found for batch in window for found in in_batch(self._trainer.framework, batch)]
 
     def _of_all_ranks(self, found: list[str]) -> str:
-        every = self._trainer.framework.gather(found) if self._trainer.ranks > 1 else [found]
-        return sentence(itertools.chain(*every))
+        return sentence(itertools.chain(*self._trainer.framework.gather(found)))
 
     def trained(self, window: Iterable[Batch], applied: bool) -> None:
         if not applied or self._mode == "drop":

@@ -34,7 +34,7 @@ class Limit:
 
     def share(self) -> None:
         """Take the least that any rank has found. Every rank calls it."""
-        if self.auto and self._trainer.ranks > 1:
+        if self.auto:
             self.found = min(filter(None, self._trainer.framework.gather(self.found)), default=None)
 
     def finished(self) -> None:

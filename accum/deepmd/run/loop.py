@@ -224,8 +224,7 @@ class Loop:
 
     def _first(self, failure: str) -> str:
         """That of the first rank which has one."""
-        every = self.trainer.framework.gather(failure) if self.trainer.ranks > 1 else [failure]
-        return next(filter(None, every), "")
+        return next(filter(None, self.trainer.framework.gather(failure)), "")
 
     def _stop(self, note: str = "") -> NoReturn:
         number, where = self._stopper.signal, f"{self.position} of {self.plan.end}{note}"

@@ -12,17 +12,22 @@ from ... import Accumulator
 from ..data.batch import Batch, Tensors, stack
 from ..internals import log
 from ..trainers import Trainer
+from . import planner
 from .model import Question, predict
 
 Strides = dict[str, list[int]]
 """For each output, and each of its axes after the first, the entries that an atom adds."""
 _TOLERANCE = {"float64": 1e-11, "float32": 2e-5}
+# The elements that a thread works through in the time it takes to start an operation. That fits four models
+# on both frameworks. A GPU counts as so many threads, which is a guess.
+_ELEMENTS, _GPU = 5000, 100
 
 
 class Packer:
     def __init__(self, trainer: Trainer, acc: Accumulator) -> None:
         self._trainer, self._framework, self._acc = trainer, trainer.framework, acc
         self._strides: dict[Hashable, Strides | None] = {}
+        self._overheads: dict[Hashable, float] = {}
         self._means: dict[Hashable, bool] = {}
         dtypes = {str(param.dtype).split(".")[-1] for param in trainer.inner.parameters()}
         self._tolerance = max(_TOLERANCE.get(dtype, 2e-2) for dtype in dtypes)
@@ -83,6 +88,28 @@ class Packer:
                 )
         return self._strides.get(kind) is not None
 
+    def overhead(self, kind: Hashable) -> float:
+        """What a pass costs beyond its atoms, in atoms: some 250 for a tiny model, and 15 for a large one."""
+        return self._overheads.get(kind, planner.PASS)
+
+    def _size_up(self, kind: Hashable, pair: list[Question]) -> None:
+        """From the tensors that a pass keeps for its backward. A clock would plan each run differently."""
+        narrow: list[int] = []
+        wide: list[int] = []
+        try:
+            for question, sizes in zip(pair, (narrow, wide), strict=True):
+                with self._framework.noting_saved(sizes):
+                    predict(self._trainer, question.batch.task, question.inputs)
+        except Exception as error:  # the hooks are the cause: the same passes have just run without them
+            if self._framework.is_out_of_memory(error):
+                raise
+            log.info("accum: packing for a model of middling size, as this one cannot be sized up: %s", error)
+            return
+        if (added := sum(wide) - sum(narrow)) > 0:
+            threads = _GPU if self._framework.on_gpu() else self._framework.threads()
+            atoms = pair[1].batch.width - pair[0].batch.width
+            self._overheads[kind] = _ELEMENTS * threads * len(narrow) * atoms / added
+
     def _outcome(self, losses: list[Any]) -> Any:
         """The losses, and the gradient of their sum."""
         params, numpy = list(self._trainer.inner.parameters()), self._framework.numpy
@@ -124,3 +151,5 @@ class Packer:
             log.warning(
                 "accum: this model cannot be padded (%s), so only frames of one size share a pass.", fault
             )
+        else:
+            self._size_up(kind, pair)

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 PASS = 64
-"""What a pass costs beyond its atoms, in atoms. It is some 250 for a tiny model and 30 for a large one."""
+"""What a pass costs beyond its atoms, in atoms, for a model that has not been sized up."""
 _FORWARD = 0.4  # the forward pass's share of the time, for which all ranks wait if any share a batch
 _WORTH = 0.95  # sharing costs an exchange, so it must gain more than this leaves
 
@@ -19,6 +19,8 @@ class Size(NamedTuple):
     """Atoms a frame."""
     kind: Hashable = None
     """Only batches of one kind share a pass."""
+    overhead: float = PASS
+    """What a pass of that kind costs beyond its atoms."""
 
 
 class Part(NamedTuple):
@@ -101,15 +103,14 @@ def _bands(sizes: Sequence[Size], batches: list[int], limit: float) -> Iterator[
     for batch in sorted(batches, key=lambda b: -sizes[b].width):
         by_width.setdefault(sizes[batch].width, []).append(batch)
     widths, frames = list(by_width), [sum(sizes[b].frames for b in group) for group in by_width.values()]
-    best: list[tuple[float, int]] = [
-        (0.0, 0)
-    ]  # for the first so many widths: the cost, and the last band's start
+    overhead = sizes[batches[0]].overhead
+    best = [(0.0, 0)]  # for the first so many widths: the cost, and the last band's start
     for stop in range(1, len(widths) + 1):
         options, count = [], 0
         for start in reversed(range(stop)):
             count += frames[start]
             atoms = count * widths[start]
-            options.append((best[start][0] + atoms + PASS * max(1, math.ceil(atoms / limit)), start))
+            options.append((best[start][0] + atoms + overhead * max(1, math.ceil(atoms / limit)), start))
         best.append(min(options))
     stop = len(widths)
     while stop:

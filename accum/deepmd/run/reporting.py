@@ -44,7 +44,7 @@ def _frames_in_a_batch(trainer: Trainer, ordered: bool) -> tuple[list[int], floa
 def warn_of_summed_losses(trainer: Trainer, settings: Settings) -> None:
     most = max(settings.global_acc_freq or settings.acc_freq, *settings.ramp.values(), 1)
     for task in trainer.tasks if settings.weight == "equal" and most > 1 else ():
-        if trainer.sums_over_frames(task):
+        if trainer.terms(task).sums:
             log.warning(
                 'accum: the loss%s sums over frames, but "weight": "equal" averages the batches, so an '
                 'update is not that of one large batch. For that, set training.accum.weight to "frames".',

@@ -6,7 +6,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -24,14 +24,14 @@ class Abandoned(BaseException):
 
 
 class Stopper:
-    """The ranks vote before each collective of a window.
+    """The ranks vote before or in each collective of a window.
 
     So one that gives up never leaves another waiting: its own vote meets the next one of the others.
     """
 
     def __init__(self, trainer: Trainer, driver: Driver) -> None:
         self._trainer, self._driver = trainer, driver
-        self._line = trainer.framework_type()  # the trainer's own is gated during a window
+        self._gather = trainer.framework.gather  # which is gated during a window
         self._received = 0
         self._deadline = math.inf
         self._timer: threading.Timer | None = None
@@ -64,23 +64,26 @@ class Stopper:
         self._timer.daemon = True
         self._timer.start()
 
+    def _meet(self, motion: bool, value: Any = None) -> tuple[bool, list[Any]]:
+        motions, received, values = zip(*self._gather((motion, self._received, value)), strict=True)
+        self.signal = next((number for number in signals.STOPS if number in received), 0)
+        return any(motions), list(values)
+
     def vote(self, motion: bool = False) -> bool:
         """Whether any rank moves `motion`. It also tells all of any rank's signal."""
-        votes = [float(motion), *(float(self._received == number) for number in signals.STOPS)]
-        if self._trainer.ranks > 1:
-            votes = self._line.sum(votes)
-        self.signal = next((n for n, count in zip(signals.STOPS, votes[1:], strict=True) if count), 0)
-        return bool(votes[0])
+        return self._meet(motion)[0]
 
-    def _gate(self, leaving: bool = False) -> None:
-        if self.vote(leaving):
-            self._agreed = True
+    def _gate(self, value: Any = None, leaving: bool = False) -> list[Any]:
+        """A gather that carries the vote on leaving."""
+        self._agreed, values = self._meet(leaving, value)
+        if self._agreed:
             raise Abandoned
+        return values
 
     def _before_pass(self) -> None:
         late = self._urgent or self._began + self._window_seconds > self._deadline
         if self._trainer.zero_stage >= 2:  # each pass has collectives
-            self._gate(late)
+            self._gate(leaving=late)
         elif late:
             raise Abandoned
 
@@ -99,13 +102,6 @@ class Stopper:
         trainer, acc = self._trainer, self._driver.acc
         open_step, forward, scope = acc.micro_step, self._breakable()(trainer.forward), trainer.predicting
 
-        def gated(call: Callable[..., Any]) -> Callable[..., Any]:
-            def after_a_vote(*args: Any) -> Any:
-                self._gate()
-                return call(*args)
-
-            return after_a_vote
-
         @contextmanager
         def micro_step(last: bool | None = None) -> Iterator[Any]:
             with open_step(last) as step:
@@ -123,11 +119,8 @@ class Stopper:
             with ExitStack() as stack:
                 stack.enter_context(replaced(self._driver, before_pass=self._before_pass))
                 stack.enter_context(replaced(trainer, forward=forward, predicting=predicting))
-                stack.enter_context(replaced(acc, micro_step=micro_step, flush=gated(acc.flush)))
-                line = self._line
-                stack.enter_context(
-                    replaced(trainer.framework, sum=gated(line.sum), gather=gated(line.gather))
-                )
+                stack.enter_context(replaced(acc, micro_step=micro_step))
+                stack.enter_context(replaced(trainer.framework, gather=self._gate))
                 yield
         except Abandoned:
             if not self._agreed:

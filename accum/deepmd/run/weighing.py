@@ -88,7 +88,7 @@ def by_frames(trainer: Trainer, batches: Sequence[Batch]) -> list[Weighed]:
         if not batch.place:  # one that ranks share counts once
             totals[2 * tasks.index(batch.task)] += batch.frames
             totals[2 * tasks.index(batch.task) + 1] += own
-    totals, weighed = trainer.framework.sum(totals) if trainer.ranks > 1 else totals, []
+    totals, weighed = np.sum(trainer.framework.gather(totals), axis=0).tolist(), []
     for batch, own in zip(batches, atoms, strict=True):
         all_frames, all_atoms = totals[2 * tasks.index(batch.task) :][:2]
         per_atom = own * all_frames / (all_atoms * batch.frames) if all_atoms else 1.0

@@ -169,10 +169,8 @@ class Verifier:
             except Exception as error:
                 if not self._framework.is_out_of_memory(error):
                     raise
-            if cost and (self._trainer.ranks == 1 or all(self._framework.gather(True))):
+            if all(self._framework.gather(bool(cost))) and cost:
                 return picks, batches, cost
-            if not cost and self._trainer.ranks > 1:
-                self._framework.gather(False)
             frames = [len(pick.frames) for pick in picks]
             if sum(frames) == 1:
                 raise ConfigError("One frame does not fit in memory. Use a smaller model or cutoff.")

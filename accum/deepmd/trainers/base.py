@@ -36,6 +36,7 @@ _LOSS_TYPES = {
     "DOSLoss": "dos",
     "TensorLoss": "tensor",
     "PropertyLoss": "property",
+    "PopulationLoss": "population",
 }
 
 
@@ -65,8 +66,7 @@ class Origin:
         if self.training.get("seed") is not None:
             self.seed = self.training["seed"] % 2**32
         elif self.seed < 0:
-            drawn = secrets.randbits(31)
-            self.seed = framework.gather(drawn)[0] if framework.ranks() > 1 else drawn
+            self.seed = framework.gather(secrets.randbits(31))[0]
 
     def section(self, task: str, training: bool) -> Mapping[str, Any]:
         """The part of the input that names a task's data."""
@@ -301,12 +301,6 @@ class Trainer(ABC):
         loss = self.of_task("loss", task)
         kind = _LOSS_TYPES.get(type(loss).__name__, type(loss).__name__)
         return self.terms_of(kind, getattr(loss, "loss_func", None), getattr(loss, "label_name", ""))
-
-    def sums_over_frames(self, task: str) -> bool:
-        """Whether a term of the loss grows with the frames in a batch."""
-        loss = self.of_task("loss", task)
-        kind, function = type(loss).__name__, getattr(loss, "loss_func", None)
-        return kind == "PopulationLoss" or (kind == "PropertyLoss" and function not in ("rmse", "mape"))
 
     def excluded_types(self, task: str) -> list[int]:
         atomic = getattr(self.of_task("model", task), "atomic_model", None)

@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import gc
-import re
+import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory|can't allocate memory|bad_alloc|ResourceExhausted|ALLOC_FAILED"
-    r"|CUSOLVER_STATUS_INTERNAL_ERROR",
-    re.I,
-)
+from ...errors import says_out_of_memory
 
 
-def _says_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+def _noting(sizes: list[int]) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
+    """Hooks for saved tensors. One that kept its graph would be kept by that graph for ever."""
+
+    def note(tensor: Any) -> Any:
+        sizes.append(math.prod(tensor.shape))
+        return tensor.detach()
+
+    return note, lambda tensor: tensor
 
 
 def _index(start: int, stop: int, less: list[int]) -> tuple[slice, ...]:
@@ -37,13 +39,11 @@ class Torch:
     def ranks(self) -> int:
         return self.dist.get_world_size() if self.dist.is_available() and self.dist.is_initialized() else 1
 
-    def sum(self, values: list[float]) -> list[float]:
-        """An object collective, which asks the group for a device that it carries."""
-        return np.sum(self.gather(values), axis=0).tolist()
-
     def gather(self, value: Any) -> list[Any]:
-        values = [None] * self.ranks()
-        self.dist.all_gather_object(values, value)
+        """Every rank's, in order. An object collective asks the group for a device that it carries."""
+        values = [value] * self.ranks()
+        if len(values) > 1:
+            self.dist.all_gather_object(values, value)
         return values
 
     def numpy(self, tensor: Any) -> NDArray[Any]:
@@ -69,6 +69,13 @@ class Torch:
 
     def has_graph(self, tensor: Any) -> bool:
         return tensor.requires_grad
+
+    def noting_saved(self, sizes: list[int]) -> AbstractContextManager[None]:
+        """Adds the elements of each tensor that is saved for a backward pass meanwhile."""
+        return self.lib.autograd.graph.saved_tensors_hooks(*_noting(sizes))
+
+    def threads(self) -> int:
+        return self.lib.get_num_threads()
 
     def clear_gradients(self, params: list[Any]) -> None:
         for param in params:
@@ -112,7 +119,7 @@ class Torch:
     def is_out_of_memory(self, error: Exception) -> bool:
         from deepmd.pt.utils.auto_batch_size import AutoBatchSize
 
-        return _says_out_of_memory(error) or AutoBatchSize(silent=True).is_oom_error(error)
+        return says_out_of_memory(error) or AutoBatchSize(silent=True).is_oom_error(error)
 
     def tensor(self, array: NDArray[Any]) -> Any:
         return self.lib.from_numpy(array)
@@ -148,15 +155,11 @@ class Paddle:
     def ranks(self) -> int:
         return self.dist.get_world_size() if self.dist.is_initialized() else 1
 
-    def sum(self, values: list[float]) -> list[float]:
-        tensor = self.lib.to_tensor(np.array(values, np.float64))
-        self.dist.all_reduce(tensor)
-        return tensor.numpy().tolist()
-
     def gather(self, value: Any) -> list[Any]:
         values: list[Any] = []
-        self.dist.all_gather_object(values, value)
-        return values
+        if self.ranks() > 1:
+            self.dist.all_gather_object(values, value)
+        return values or [value]
 
     def numpy(self, tensor: Any) -> NDArray[Any]:
         return (tensor.cast("float32") if tensor.dtype == self.lib.bfloat16 else tensor).numpy()
@@ -183,6 +186,13 @@ class Paddle:
     def has_graph(self, tensor: Any) -> bool:
         return not tensor.stop_gradient and tensor.is_floating_point()
 
+    def noting_saved(self, sizes: list[int]) -> AbstractContextManager[None]:
+        return self.lib.autograd.saved_tensors_hooks(*_noting(sizes))
+
+    def threads(self) -> int:
+        """Only its matrix products use more."""
+        return 1
+
     def clear_gradients(self, params: list[Any]) -> None:
         for param in params:
             param.clear_gradient(False)
@@ -200,7 +210,7 @@ class Paddle:
         yield {"tf32"} if self.on_gpu() else set()  # its default for float32
 
     def is_out_of_memory(self, error: Exception) -> bool:
-        return _says_out_of_memory(error)
+        return says_out_of_memory(error)
 
     def tensor(self, array: NDArray[Any]) -> Any:
         return self.lib.to_tensor(array)

@@ -85,9 +85,9 @@ class Pd(Trainer):
         }
         return [fault for fault, holds in faults.items() if holds]
 
-    def sums_over_frames(self, task: str) -> bool:
-        loss = self.of_task("loss", task)
-        return getattr(loss, "loss_func", None) == "mae" and bool(getattr(loss, "has_e", False))
+    def terms(self, task: str) -> Terms:
+        terms = super().terms(task)
+        return terms if getattr(self.of_task("loss", task), "has_e", False) else terms._replace(summed=())
 
     def set_rate(self, rate: float) -> None:
         self.stock.scheduler.last_lr = rate
