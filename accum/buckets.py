@@ -75,6 +75,9 @@ def plan_calls(buckets: Sequence[Bucket], specs: Sequence[Spec]) -> list[list[Bu
     return [[buckets[n] for n in call] for call in _fill(items, BUCKET // 2)]
 
 
-def plan_norm(specs: Sequence[Spec]) -> list[tuple[int, ...]]:
-    """Groups of small tensors that are measured as one."""
-    return _fill(((i, (s.sum_dtype, s.device), s.numel) for i, s in enumerate(specs) if s.numel), NORM_PIECE)
+def plan_norm(specs: Sequence[Spec], stacked: bool = False) -> list[tuple[int, ...]]:
+    """Groups of small tensors that are measured as one. If `stacked`, they join along axis 0 as they are."""
+    kinds = [
+        (s.sum_dtype, s.device, stacked and (s.shape[1:] if s.shape else str(i))) for i, s in enumerate(specs)
+    ]
+    return _fill(((i, kinds[i], s.numel) for i, s in enumerate(specs) if s.numel), NORM_PIECE)

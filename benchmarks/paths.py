@@ -42,16 +42,14 @@ def _paddle(suite: Any, size: tuple[int, int]) -> dict[str, Window]:
     ops = SimpleNamespace(
         **public,
         add_=paddle.Tensor.add_,
+        subtract_=paddle.Tensor.subtract_,
         scale_=paddle.Tensor.scale_,
         sum=lambda x, _, dtype, keep: paddle.sum(x, dtype=dtype),
         squared_l2_norm=lambda x: (x * x).sum().reshape([1]),
-        view_dtype=paddle.view,
-        coalesce_tensor=paddle._C_ops.coalesce_tensor,
     )
     if suite.ranks == 1:
-        slow.acc._backend.gradients.arithmetic.compact = lambda _: None
-        modules = [f"paddle.{name}" for name in ("scalars", "arithmetic", "gradients", "link")]
-        return {"_C_ops": _swapping(suite.with_accum(*size), modules, "ops", ops), "_share_buffer_to": slow}
+        modules = [f"paddle.{name}" for name in ("scalars", "arithmetic", "gradients", "watch")]
+        return {"_C_ops": _swapping(slow, modules, "ops", ops)}
 
     def through_parameters(tensors: list[Any], done: Any = None) -> None:
         params = [paddle.create_parameter(t.shape, t.dtype, default_initializer=zeros) for t in tensors]
@@ -64,7 +62,13 @@ def _paddle(suite: Any, size: tuple[int, int]) -> dict[str, Window]:
 
     zeros = paddle.nn.initializer.Constant(0.0)
     slow.acc._backend.model.link.allreduce = through_parameters
-    return {"the stand-in parameter": slow}
+
+    def concatenate(tensors: list[Any]) -> Any:
+        """`unpack` copies the result back."""
+        return paddle.concat([tensor.reshape([-1]) for tensor in tensors])
+
+    copying = _swapping(suite.with_accum(*size), ["paddle.link"], "_coalesce", concatenate)
+    return {"the stand-in parameter": slow, "coalesce_tensor": copying}
 
 
 def windows(suite: Any, size: tuple[int, int]) -> dict[str, Window]:

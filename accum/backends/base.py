@@ -77,9 +77,6 @@ class Arithmetic(Protocol):
     def keep_if(self, tensor: Tensor, weight: Unread, stop: int | None = None) -> None:
         """Set `tensor`, or `tensor[:stop]`, to 0 unless `weight` is positive."""
 
-    def compact(self, grads: Grads) -> Blocks | None:
-        """Move small gradients into shared memory, if that saves more than it costs."""
-
     def sum_squares(self, grads: Grads | Blocks) -> Scalar: ...
     def peak(self, grad: Tensor) -> Unread:
         """The largest magnitude, which is not finite if any value is not."""
@@ -89,6 +86,9 @@ class Arithmetic(Protocol):
 
 class Watch(Protocol):
     """Notices gradients that someone else changes between accum's backward passes."""
+
+    def lend(self) -> None:
+        """A backward pass of accum's is about to run."""
 
     def mark(self) -> None:
         """Remember the gradients as a backward pass has left them."""

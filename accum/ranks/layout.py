@@ -71,13 +71,11 @@ class Alone:
         share = self._share(running, closed)
         if share.terms:
             return self._pool_terms(share)
-        arithmetic = self._backend.gradients.arithmetic
-        blocks = arithmetic.compact(share.grads)
-        share.figures["squares"] = arithmetic.sum_squares(blocks or share.grads)
+        share.figures["squares"] = self._backend.gradients.arithmetic.sum_squares(share.grads)
         tally = Tally([self._backend.read(in_order(share.figures))])
         (report,) = tally.reports
         return Pooled(
-            tally, share.grads, report.unit / tally.denominator, [report.squares], blocks, share.in_place
+            tally, share.grads, report.unit / tally.denominator, [report.squares], None, share.in_place
         )
 
     def _pool_terms(self, share: Share) -> Pooled:

@@ -194,6 +194,7 @@ class Sums:
         for name, weight in weights.active.items():
             total, loss, remaining = self.prepare(name, weight), losses[name], remaining - 1
             seed, factor = self._factors(total.gain, weight, weights.summed)
+            total.store.lend()
             (reduce or self.gradients.backward)([loss], [self.seed_for(loss, seed)], remaining > 0)
             if self._backend.model.sharded:
                 unused = (grad is None for grad in self.gradients.get())

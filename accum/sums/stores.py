@@ -19,6 +19,11 @@ class InPlace:
     def grads(self) -> Grads:
         return self._gradients.get()
 
+    def lend(self) -> None:
+        """To the backward pass that is about to run."""
+        if self._watch is not None:
+            self._watch.lend()
+
     def collect(self, factor: Scalar) -> None:
         """Take in the backward pass that has just run. `factor` is 1 here."""
         if self._watch is None:
@@ -48,6 +53,9 @@ class Aside:
     def grads(self) -> Grads:
         self._grads += [None] * (len(self._gradients.params) - len(self._grads))
         return self._grads
+
+    def lend(self) -> None:
+        """A pass does not reach them."""
 
     def collect(self, factor: Scalar) -> None:
         self.add(self._gradients.take(), factor)

@@ -42,7 +42,7 @@ class World:
         class Link(Real):
             def __init__(self):
                 self.rank, self.size, self._gradients = rank, world.size, gradients
-                self._flats, self._pieces = {}, {}
+                self._flats, self._pieces, self._places = {}, {}, getattr(kit.lib, "to_tensor", None)
 
             def sum(self, tensor, divisor=1):
                 world._overwrite(tensor, sum(world.exchange(rank, kit.numpy(tensor))) / divisor)

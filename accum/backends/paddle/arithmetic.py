@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import paddle
 
 from ...buckets import Spec, plan_norm
 from ..base import Blocks, Grads, Scalar, Unread
-from .scalars import ops, to_scalar
+from .scalars import FEW, Parts, ops, to_scalar
 
 # Paddle's float32 sums drift by 2e-6 or more over long runs of like values, and `norm` by over 1%.
 # Rows this short, summed in float64, stay within 5e-7.
@@ -23,12 +22,12 @@ def _rows(flat: paddle.Tensor) -> list[paddle.Tensor]:
     size = flat.shape[0]
     whole = size // _ROW * _ROW
     if whole in (0, size):
-        return [flat.reshape([-1, min(size, _ROW)])]
+        return [ops.reshape(flat, [-1, min(size, _ROW)])]
     return [flat[:whole].reshape([-1, _ROW]), flat[whole:].reshape([1, -1])]
 
 
 def _partial_sums(grad: paddle.Tensor) -> list[paddle.Tensor]:
-    return [ops.dot(rows, rows).reshape([-1]) for rows in _rows(grad.reshape([-1]))]
+    return [ops.reshape(ops.dot(rows, rows), [-1]) for rows in _rows(ops.reshape(grad, [-1]))]
 
 
 def _join(tensors: list[paddle.Tensor]) -> paddle.Tensor:
@@ -44,20 +43,10 @@ def multiply(tensor: paddle.Tensor, factor: Any) -> paddle.Tensor:
     return tensor
 
 
-def coalesce(tensors: list[paddle.Tensor], move: bool = True) -> paddle.Tensor:
-    """A flat copy of contiguous `tensors`, none of them empty. With `move` it becomes their memory."""
-    views, flat = ops.coalesce_tensor(
-        tensors, tensors[0].dtype, True, False, False, 0.0, False, -1, -1, [], []
-    )
-    for view, tensor in zip(views, tensors, strict=True) if move else ():
-        view._share_buffer_to(tensor)
-    return flat
-
-
 class PaddleArithmetic:
     def __init__(self, params: list[paddle.Tensor], specs: list[Spec]) -> None:
         self._params, self._specs = params, specs
-        self._groups = plan_norm(specs)
+        self._groups = plan_norm(specs, stacked=True)
 
     def copy(self, grad: Any, index: int) -> paddle.Tensor:
         place, dtype = self._params[index].place, self._specs[index].sum_dtype
@@ -84,27 +73,20 @@ class PaddleArithmetic:
             keep = (weight > paddle.zeros_like(weight)).expand(part.shape)
             paddle.assign(paddle.where(keep, part, paddle.zeros_like(part)), part)
 
-    def _joined(self, grads: list[paddle.Tensor], move: bool) -> Iterator[paddle.Tensor]:
-        for indices in self._groups:
-            present = [g for g in map(grads.__getitem__, indices) if g is not None]
-            if len(small := [g for g in present if g.is_contiguous()]) > 1:
-                present = [*(g for g in present if not g.is_contiguous()), coalesce(small, move)]
-            yield from present
-
-    def compact(self, grads: Grads) -> Blocks:
+    def sum_squares(self, grads: list[paddle.Tensor] | Blocks) -> Any:
+        short, long = [], []
         with paddle.no_grad():
-            return Blocks(self._joined(grads, move=True))
-
-    def sum_squares(self, grads: Grads | Blocks) -> Scalar:
-        parts: dict[Any, list[paddle.Tensor]] = {}
-        with paddle.no_grad():
-            tensors: Iterable[paddle.Tensor] = (
-                grads if isinstance(grads, Blocks) else self._joined(grads, move=False)
-            )
-            for grad in tensors:
-                if size := math.prod(grad.shape):
-                    found = [ops.squared_l2_norm(grad)] if size <= _SHORT else _partial_sums(grad)
-                    parts.setdefault(grad.dtype, []).extend(found)
+            for indices in zip(range(len(grads))) if isinstance(grads, Blocks) else self._groups:
+                present = [g for i in indices if (g := grads[i]) is not None]
+                if present and (size := math.prod((joined := _join(present)).shape)) > _SHORT:
+                    long += _partial_sums(joined)
+                elif present and size:
+                    short.append(ops.squared_l2_norm(joined))
+            if not long and 0 < len(short) <= FEW:
+                return Parts([(part, 1.0) for part in short])
+            parts: dict[Any, list[paddle.Tensor]] = {}
+            for part in short + long:
+                parts.setdefault(part.dtype, []).append(part)
             totals = [to_scalar(_join(each)) for each in parts.values()]
             return sum(totals[1:], totals[0]) if totals else 0.0
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -14,9 +15,9 @@ from paddle.distributed.fleet.utils import hybrid_parallel_util
 from ...buckets import Bucket, Spec, plan_buckets
 from ...errors import ConfigError
 from ..base import Blocks, Scalar, Unread
-from .arithmetic import coalesce, multiply
+from .arithmetic import multiply
 from .gradients import PaddleGradients
-from .scalars import ops
+from .scalars import on_device, ops
 
 _CARRIED_AS = {
     "float16": "float32",
@@ -29,6 +30,16 @@ _CARRIED_AS = {
 
 def is_hcg(group: Any) -> bool:
     return hasattr(group, "get_data_parallel_group")
+
+
+def _coalesce(tensors: list[paddle.Tensor]) -> paddle.Tensor:
+    """A flat copy of contiguous `tensors`, none of them empty, which becomes their memory."""
+    views, flat = ops.coalesce_tensor(
+        tensors, tensors[0].dtype, True, False, False, 0.0, False, -1, -1, [], []
+    )
+    for view, tensor in zip(views, tensors, strict=True):
+        view._share_buffer_to(tensor)
+    return flat
 
 
 class _Carrier:
@@ -55,14 +66,16 @@ class PaddleLink:
         self.size: int = self._group.nranks
         self._gradients = gradients
         self._pieces: dict[Bucket, list[paddle.Tensor]] = {}  # between `pack` and `unpack`
+        self._places = functools.lru_cache(16)(paddle.to_tensor)
 
     def reserve(self, buckets: Sequence[Bucket], tail: int) -> None:
         """Nothing is kept between updates."""
 
     def digits(self, message: NDArray[np.float64], unread: Mapping[int, Unread]) -> paddle.Tensor:
         tensor = paddle.to_tensor(message)
-        for index, value in unread.items():
-            tensor[index] = value
+        if unread:  # one scatter takes less time than a single `tensor[index] = value`
+            values = ops.stack([on_device(value) for value in unread.values()], 0)
+            tensor = ops.scatter(tensor, self._places(tuple(unread)), values, True)
         return ops.cast(ops.view_dtype(tensor, paddle.int16), paddle.float32)
 
     def to_host(self, tensor: paddle.Tensor) -> NDArray[np.floating]:
@@ -125,7 +138,7 @@ class PaddleLink:
                 )
             if not pieces:
                 return paddle.zeros([1], bucket.dtype)
-            flat = coalesce(pieces) if bucket.packed else pieces[0]
+            flat = _coalesce(pieces) if bucket.packed else pieces[0]
             if bucket.packed:
                 self._pieces[bucket] = [*pieces, None] if tail is None else pieces
             return multiply(flat, factor)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from operator import itemgetter
 from typing import Any
 
 import paddle
@@ -13,6 +14,7 @@ from ..base import Tensor
 from ..wrappers import holders, within
 
 _KIND = paddle.optimizer.Optimizer
+_PARAMS = itemgetter("params")
 
 
 def _groups(optimizer: Any) -> list[dict[str, Any]]:
@@ -66,7 +68,13 @@ class PaddleOptimizers:
         return [[param for holder in found for param in _params(holder)] for found in self._by_stepped]
 
     def count_params(self) -> int:
-        return sum([len(group["params"]) for o in self._holders for group in _groups(o)])
+        count = 0
+        for optimizer in self._holders:  # this runs before each pass, so it spares the calls of `_groups`
+            groups = optimizer._param_groups or ()
+            count += (
+                sum(map(len, map(_PARAMS, groups))) if groups and isinstance(groups[0], dict) else len(groups)
+            )
+        return count
 
     def rates(self) -> list[float]:
         # A group's `learning_rate` multiplies the optimizer's.

@@ -85,9 +85,6 @@ class TorchArithmetic:
     def keep_if(self, tensor: torch.Tensor, weight: torch.Tensor, stop: int | None = None) -> None:
         (tensor if stop is None else tensor[:stop]).masked_fill_(~(weight > 0).to(tensor.device), 0)
 
-    def compact(self, grads: Grads) -> None:
-        """One call takes a whole list anyway."""
-
     def sum_squares(self, grads: Grads | Blocks) -> Scalar:
         if not self._on_cpu:
             norms = (torch.stack(torch._foreach_norm(group)) for group in self._by_kind(grads))
