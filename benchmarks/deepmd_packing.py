@@ -117,7 +117,7 @@ def on_ranks(inputs: Path, work: str, effort: float) -> dict[str, list[list[floa
     if "RANK" in os.environ:
         dist.init_process_group("gloo")
     keys = {"step_unit": "update", "global_acc_freq": 1 if work == "water" else 8}
-    config = config_of(inputs, "water", 8 if work == "water" else 1, 7 if work == "water" else 13, accum=keys)
+    config = config_of(inputs, "water", 8 if work == "water" else 1, 14, accum=keys)
     if work == "mixed":
         molecules = config_of(inputs, "combustion", 1, 1)["training"]["training_data"]["systems"]
         config["training"]["training_data"]["systems"] += molecules
@@ -146,14 +146,14 @@ def on_ranks(inputs: Path, work: str, effort: float) -> dict[str, list[list[floa
         "in turn": lambda sizes, ranks, *_: planner.in_turn(len(sizes), ranks),
     }
     turns: dict[str, list[list[float]]] = {name: [] for name in list(dealers)[: 1 + (work == "mixed")]}
-    for _ in range(max(2, round((5 if work == "mixed" else 2) * effort))):
+    for _ in range(max(2, round((8 if work == "mixed" else 3) * effort))):
         for name in turns:
             accum.deepmd.wrap(trainer, **keys)
             stamps.clear()
             with mock.patch.object(planner, "deal", dealers[name]):
                 trainer.run()
-            seconds, waiting = np.subtract(stamps[-1], stamps[0])
-            turns[name].append([seconds / (len(stamps) - 1), waiting / seconds])
+            seconds, waiting = np.subtract(stamps[-1], stamps[1])  # the readers have started by then
+            turns[name].append([seconds / (len(stamps) - 2), waiting / seconds])
     return turns
 
 
@@ -194,7 +194,7 @@ def report_packing(flags: argparse.Namespace) -> None:
 
 def report_sharing(flags: argparse.Namespace) -> None:
     launches = [
-        (ranks, np.array(measure(flags, ranks, "water")[0]["by atoms"])[:, 0]) for ranks in (1, 2, 2, 1)
+        (ranks, np.array(measure(flags, ranks, "water")[0]["by atoms"])[:, 0]) for ranks in (1, 2, 2, 1) * 2
     ]
     alone, pair = (np.concatenate([times for ranks, times in launches if ranks == n]) for n in (1, 2))
     rows = [["Water, batch 8, global_acc_freq 1", "one rank", paired(alone, pair), ""]]

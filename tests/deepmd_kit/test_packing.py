@@ -12,6 +12,7 @@ from .jobs import (
     DPA1,
     DPA3,
     FLOAT64,
+    SE_A,
     UPDATES,
     by_updates,
     descriptor,
@@ -96,6 +97,29 @@ def test_systems_that_differ_in_size_labels_and_periodicity(bench):
     assert_same_run(roomy, plain), assert_same_run(tight, plain)
     # The noise scale's batch, the periodic frames, and the others.
     assert roomy.journal("micro_steps")[-1] <= 3 * UPDATES < tight.journal("micro_steps")[-1] < 10 * UPDATES
+
+
+def test_a_large_model_takes_more_passes_and_less_padding_than_a_small_one(bench):
+    bench.use([molecule(bench.folder / f"m{atoms}", atoms) for atoms in (6, 2)])
+    large = descriptor({**SE_A, "sel": [30, 30], "neuron": [64, 128, 256]})
+    for model, passes in (({}, 1), (large, 2)):
+        job = bench.job(model, by_updates(32, **PACK), training(numb_steps=2)).run("accum")
+        assert job.journal("micro_steps")[-1] == 2 * passes
+
+
+@only("pt")
+def test_a_model_that_refuses_to_be_sized_up_is_still_packed(bench, monkeypatch):
+    import torch
+
+    def predict(*arguments, real=packing.predict):
+        with torch.autograd.graph.disable_saved_tensors_hooks("as torch.func.grad does"):
+            return real(*arguments)
+
+    plain = mixed(bench).accum(by_updates(8))
+    monkeypatch.setattr(packing, "predict", predict)
+    ours = bench.accum(by_updates(8, **PACK))
+    ours.assert_matches(plain)
+    assert ours.journal("micro_steps")[-1] == UPDATES and "as torch.func.grad does" in ours.log()
 
 
 POPULATION = fitting("population", {"type": "population"})

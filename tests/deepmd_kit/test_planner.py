@@ -53,8 +53,9 @@ def test_a_large_system_does_not_hold_the_others_up():
 
 
 @settings(max_examples=300)
-@given(WINDOWS, st.none() | st.integers(1, 2000))
-def test_a_pass_is_of_one_kind_within_the_limit_and_little_padded(sizes, limit):
+@given(WINDOWS, st.none() | st.integers(1, 2000), st.integers(1, 300))
+def test_a_pass_is_of_one_kind_within_the_limit_and_little_padded(sizes, limit, overhead):
+    sizes = [size._replace(overhead=overhead) for size in sizes]
     passes = planner.pack(sizes, limit)
     assert collections.Counter(b for members in passes for b in members) == dict.fromkeys(
         range(len(sizes)), 1
@@ -65,9 +66,7 @@ def test_a_pass_is_of_one_kind_within_the_limit_and_little_padded(sizes, limit):
         assert len({size.kind for size in own}) == 1 and own[0].width == max(size.width for size in own)
         assert len(own) == 1 or padded <= (limit or padded)
         # Padding is there only where it costs less than the passes that it saves.
-        assert limit or padded - sum(size.frames * size.width for size in own) <= planner.PASS * (
-            len(own) - 1
-        )
+        assert limit or padded - sum(size.frames * size.width for size in own) <= overhead * (len(own) - 1)
 
 
 def test_molecules_share_a_pass_and_water_has_its_own():

@@ -125,6 +125,20 @@ def test_nothing_is_read_back_inside_a_window(kit, as_tensor, monkeypatch):
     assert reads
 
 
+@pytest.mark.parametrize("length", [1, 16, 17, 40])
+@pytest.mark.parametrize("dtypes", [["float32"], ["float64"], ["float32", "float64"]], ids="+".join)
+def test_the_reported_loss_is_summed_in_float64_from_what_backward_saw(kit, dtypes, length):
+    line, rng = Line(kit, dtype=dtypes[0], acc_freq=length), np.random.default_rng(length)
+    losses, weights = rng.normal(size=length).astype(np.float32).tolist(), rng.integers(1, 9, length).tolist()
+    for i, (value, weight) in enumerate(zip(losses, weights, strict=True)):
+        with line.acc.micro_step() as step:
+            loss = kit.cast(line.loss(1) + kit.tensor(value, dtypes[0]), dtypes[i % len(dtypes)])
+            step.backward(loss, weight)
+            loss.detach().zero_()  # as an all-reduce for the log would change it
+    assert step.update.loss == pytest.approx(np.average(losses, weights=weights), rel=1e-13)
+    assert step.update.grad_norm == pytest.approx(1, rel=1e-5)
+
+
 def live_tensors(kit):
     gc.collect()
     return sum(issubclass(type(o), kit.lib.Tensor) for o in gc.get_objects())
