@@ -134,7 +134,7 @@ def test_the_reported_loss_is_summed_in_float64_from_what_backward_saw(kit, dtyp
         with line.acc.micro_step() as step:
             loss = kit.cast(line.loss(1) + kit.tensor(value, dtypes[0]), dtypes[i % len(dtypes)])
             step.backward(loss, weight)
-            loss.detach().zero_()  # as an all-reduce for the log would change it
+            loss.detach().add_(loss.detach())  # as an all-reduce for the log would change it
     assert step.update.loss == pytest.approx(np.average(losses, weights=weights), rel=1e-13)
     assert step.update.grad_norm == pytest.approx(1, rel=1e-5)
 
