@@ -18,9 +18,9 @@ from .model import Question, predict
 Strides = dict[str, list[int]]
 """For each output, and each of its axes after the first, the entries that an atom adds."""
 _TOLERANCE = {"float64": 1e-11, "float32": 2e-5}
-# The elements that a thread works through in the time it takes to start an operation. That fits four models
-# on both frameworks. A GPU counts as so many threads, which is a guess.
-_ELEMENTS, _GPU = 5000, 100
+# What it costs to start an operation, and to go through a weight, in elements of an atom's tensors on one
+# thread. That fits four models on both frameworks. A GPU counts as so many threads, which is a guess.
+_OPERATION, _WEIGHT, _GPU = 5000, 0.25, 100
 
 
 class Packer:
@@ -105,10 +105,11 @@ class Packer:
                 raise
             log.info("accum: packing for a model of middling size, as this one cannot be sized up: %s", error)
             return
-        if (added := sum(wide) - sum(narrow)) > 0:
+        least, most = (question.batch.width for question in pair)
+        if (per_atom := (sum(wide) - sum(narrow)) / (most - least)) > 0:
             threads = _GPU if self._framework.on_gpu() else self._framework.threads()
-            atoms = pair[1].batch.width - pair[0].batch.width
-            self._overheads[kind] = _ELEMENTS * threads * len(narrow) * atoms / added
+            weights = max(0.0, sum(narrow) - least * per_atom)
+            self._overheads[kind] = (_OPERATION * threads * len(narrow) + _WEIGHT * weights) / per_atom
 
     def _outcome(self, losses: list[Any]) -> Any:
         """The losses, and the gradient of their sum."""
