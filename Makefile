@@ -34,6 +34,7 @@ lint: setup
 bench: setup
 	$(BIN)/python benchmarks/run.py $(ARGS)
 	$(BIN)/python benchmarks/deepmd_packing.py
+	$(BIN)/python benchmarks/deepmd_sharing.py
 	$(BIN)/python benchmarks/deepmd_speed.py
 
 # Needs only PyTorch, NumPy and dargs. For a machine without a network, `make gpu-carry`

@@ -1,6 +1,6 @@
-"""How much sooner accum trains a DeePMD-kit recipe: packed beside `dp`, and on two ranks beside one.
+"""How much sooner accum trains a DeePMD-kit recipe of small batches than `dp` does, by packing them.
 
-    python benchmarks/deepmd_packing.py [--inputs FOLDER] [--effort 1] [--only pack share]
+    python benchmarks/deepmd_packing.py [--inputs FOLDER] [--effort 1]
 
 Each figure is the time a frame of whole training, data loading included, with the default loader workers.
 """
@@ -20,7 +20,6 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 from run import launcher, paired, table
@@ -94,7 +93,7 @@ def packing(inputs: Path, model: str, backend: str, effort: float) -> dict[str, 
         trainer.model.forward = forward
     times: dict[str, list[float]] = {name: [] for name in trainers}
     generator = np.random.default_rng(0)
-    for _ in range(1 + max(2, round(8 * effort))):
+    for _ in range(1 + max(2, round(12 * effort))):
         for name in generator.permutation(list(trainers)).tolist():
             if name == "packed":
                 accum.deepmd.wrap(trainers[name], WINDOW, **keys)
@@ -106,60 +105,9 @@ def packing(inputs: Path, model: str, backend: str, effort: float) -> dict[str, 
     return {name: values[1:] for name, values in times.items()}
 
 
-def on_ranks(inputs: Path, work: str, effort: float) -> dict[str, list[list[float]]]:
-    """For each turn, this rank's seconds an update and its share of them spent waiting for the other."""
-    import torch.distributed as dist
-
-    import accum.deepmd
-    from accum.backends.torch.link import TorchLink
-    from accum.deepmd.run import loop, planner
-
-    if "RANK" in os.environ:
-        dist.init_process_group("gloo")
-    keys = {"step_unit": "update", "global_acc_freq": 1 if work == "water" else 8}
-    config = config_of(inputs, "water", 8 if work == "water" else 1, 14, accum=keys)
-    if work == "mixed":
-        molecules = config_of(inputs, "combustion", 1, 1)["training"]["training_data"]["systems"]
-        config["training"]["training_data"]["systems"] += molecules
-        config["training"]["training_data"]["sys_probs"] = [1 / 6] * 6
-        config["model"]["type_map"].append("C")
-        config["model"]["descriptor"]["sel"].append(4)
-    trainer, stamps, waited = build("pt", config), [], [0.0]
-
-    def timed(real: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any) -> Any:
-            start = time.perf_counter()
-            result = real(*args)
-            waited[0] += time.perf_counter() - start
-            return result
-
-        return call
-
-    def train(*args: Any, real: Any = loop.Loop.train) -> None:
-        real(*args)
-        stamps.append((time.perf_counter(), waited[0]))
-
-    TorchLink.allreduce, dist.all_gather_object = timed(TorchLink.allreduce), timed(dist.all_gather_object)
-    loop.Loop.train = train
-    dealers = {
-        "by atoms": planner.deal,
-        "in turn": lambda sizes, ranks, *_: planner.in_turn(len(sizes), ranks),
-    }
-    turns: dict[str, list[list[float]]] = {name: [] for name in list(dealers)[: 1 + (work == "mixed")]}
-    for _ in range(max(2, round((8 if work == "mixed" else 3) * effort))):
-        for name in turns:
-            accum.deepmd.wrap(trainer, **keys)
-            stamps.clear()
-            with mock.patch.object(planner, "deal", dealers[name]):
-                trainer.run()
-            seconds, waiting = np.subtract(stamps[-1], stamps[1])  # the readers have started by then
-            turns[name].append([seconds / (len(stamps) - 2), waiting / seconds])
-    return turns
-
-
-def measure(flags: argparse.Namespace, ranks: int, *words: str) -> list[Any]:
+def measure(script: str, flags: argparse.Namespace, ranks: int, *words: str) -> list[Any]:
     """What each rank of a new process, or launch, has measured."""
-    command = [*launcher("torch", ranks), Path(__file__).resolve(), "--inputs", flags.inputs.resolve()]
+    command = [*launcher("torch", ranks), Path(script).resolve(), "--inputs", flags.inputs.resolve()]
     command += ["--effort", flags.effort, "--one", *words]
     threads = ("OMP_NUM_THREADS", "DP_INTRA_OP_PARALLELISM_THREADS", "DP_INTER_OP_PARALLELISM_THREADS")
     environment = {**os.environ, **dict.fromkeys(threads, "1"), "GLOO_SOCKET_IFNAME": "lo"}
@@ -174,7 +122,7 @@ def report_packing(flags: argparse.Namespace) -> None:
     rows = []
     jobs = [job for job in PACKING if job[1] == "pt" or importlib.util.find_spec("paddle")]
     for model, backend in tqdm(jobs[: flags.first], unit="model", disable=None):
-        one, sixteen, packed = measure(flags, 1, model, backend)[0].values()
+        one, sixteen, packed = measure(__file__, flags, 1, model, backend)[0].values()
         each = [f"{np.median(times) * 1e3:.2f}" for times in (one, packed)]
         rows.append([model, backend, *each, paired(one, packed), paired(packed, sixteen)])
     header = [
@@ -192,37 +140,28 @@ def report_packing(flags: argparse.Namespace) -> None:
     )
 
 
-def report_sharing(flags: argparse.Namespace) -> None:
-    launches = [
-        (ranks, np.array(measure(flags, ranks, "water")[0]["by atoms"])[:, 0]) for ranks in (1, 2, 2, 1) * 2
-    ]
-    alone, pair = (np.concatenate([times for ranks, times in launches if ranks == n]) for n in (1, 2))
-    rows = [["Water, batch 8, global_acc_freq 1", "one rank", paired(alone, pair), ""]]
-    ranks = measure(flags, 2, "mixed")
-    ours, theirs = (np.mean([rank[name] for rank in ranks], axis=0) for name in ("by atoms", "in turn"))
-    idle = f"{np.median(ours[:, 1]):.0%}, against {np.median(theirs[:, 1]):.0%}"
-    rows.append(
-        ["Water and combustion, 8 batches", "dealing in turn", paired(theirs[:, 0], ours[:, 0]), idle]
-    )
-    table("Two PyTorch ranks", ["work", "against", "times as fast", "idle share"], rows)
+def arguments(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--inputs", type=Path, default=Path(__file__).parents[2] / "shared" / "inputs")
+    parser.add_argument("--effort", type=float, default=1.0, help="a factor on the number of rounds")
+    parser.add_argument("--one", nargs="+", help=argparse.SUPPRESS)
+    return parser
+
+
+def has_inputs(flags: argparse.Namespace) -> bool:
+    if not (found := bool(importlib.util.find_spec("deepmd")) and (flags.inputs / "water.json").is_file()):
+        print("Leaving out DeePMD-kit: it needs deepmd-kit, and the inputs (--inputs).")
+    return found
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--inputs", type=Path, default=Path(__file__).parents[2] / "shared" / "inputs")
-    parser.add_argument("--effort", type=float, default=1.0, help="a factor on the number of rounds")
-    parser.add_argument("--only", nargs="+", choices=["pack", "share"], default=["pack", "share"])
+    parser = arguments(__doc__)
     parser.add_argument("--first", type=int, help="pack only so many of the models")
-    parser.add_argument("--one", nargs="+", help=argparse.SUPPRESS)
     flags = parser.parse_args()
     if flags.one:
-        result = (packing if len(flags.one) == 2 else on_ranks)(flags.inputs, *flags.one, flags.effort)
-        Path(f"rank-{os.environ.get('RANK', 0)}.json").write_text(json.dumps(result))
-    elif not (importlib.util.find_spec("deepmd") and (flags.inputs / "water.json").is_file()):
-        print("Leaving out DeePMD-kit: it needs deepmd-kit, and the inputs (--inputs).")
-    else:
-        for what in flags.only:
-            (report_packing if what == "pack" else report_sharing)(flags)
+        Path("rank-0.json").write_text(json.dumps(packing(flags.inputs, *flags.one, flags.effort)))
+    elif has_inputs(flags):
+        report_packing(flags)
 
 
 if __name__ == "__main__":
