@@ -401,24 +401,23 @@ class Accumulator:
         return update, factor
 
     def _apply(self, pooled: Pooled, factor: float) -> None:
-        """One pass normalises and clips, or none if the optimizer can do it in its own."""
+        """One pass normalises and clips."""
         backend, optimizers = self._backend, self._backend.optimizers
-        if not (norm.fits_float32(factor) and optimizers.can_scale()):
-            norm.scale(backend, pooled.memory, factor)
-            factor = 1.0
+        norm.scale(backend, pooled.memory, factor)
         if not pooled.in_place:
             backend.gradients.set(pooled.grads)
         self._lifecycle.go("apply")
         self._parameters.drop_strays()
         backend.model.updating()
-        if self._lr_scale == 1:
-            return optimizers.step(factor)
-        rates = optimizers.settings()
+        rates = optimizers.settings() if self._lr_scale != 1 else []
         try:
-            optimizers.configure([rate * self._lr_scale for rate in rates])
-            optimizers.step(factor)
+            if rates:
+                optimizers.configure([rate * self._lr_scale for rate in rates])
+            for optimizer in optimizers.stepped:
+                optimizer.step()
         finally:
-            optimizers.configure(rates)
+            if rates:
+                optimizers.configure(rates)
 
     def _skip(self, update: Update, tally: Tally) -> None:
         if tally.fault is not None:

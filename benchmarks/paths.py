@@ -27,10 +27,8 @@ def _torch(suite: Any, size: tuple[int, int]) -> dict[str, Window]:
     def backward(roots: Any, seeds: Any, keep_graph: bool, *_: Any, **__: Any) -> None:
         suite.torch.autograd.backward(roots, seeds, keep_graph)
 
-    unfused = suite.with_accum(*size)
-    unfused.acc._backend.optimizers.can_scale = lambda: False
     public = _swapping(suite.with_accum(*size), ["torch.gradients"], "_RUN", backward)
-    return {"_engine_run_backward": public, "grad_scale": unfused}
+    return {"_engine_run_backward": public}
 
 
 def _paddle(suite: Any, size: tuple[int, int]) -> dict[str, Window]:

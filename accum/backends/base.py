@@ -257,11 +257,6 @@ class Optimizers(Protocol):
         """The values from which the rates come, which `configure` takes back."""
 
     def configure(self, settings: list[Any]) -> None: ...
-    def can_scale(self) -> bool:
-        """Whether they can multiply the gradients by a factor in their own pass over them."""
-
-    def step(self, factor: float) -> None:
-        """`factor` is 1 unless `can_scale()`."""
 
 
 class Scaler(Protocol):

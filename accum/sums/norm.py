@@ -19,12 +19,8 @@ def clip_factor(norm: float, max_norm: float | None) -> float:
     return max_norm / norm if max_norm and norm > max_norm else 1.0
 
 
-def fits_float32(factor: float) -> bool:
-    return _SMALL <= factor <= _LARGE
-
-
 def scale(backend: Backend, grads: Grads | Blocks, factor: float) -> None:
-    while factor and math.isfinite(factor) and not fits_float32(factor):
+    while factor and math.isfinite(factor) and not _SMALL <= factor <= _LARGE:
         part = _SMALL if factor < 1 else _LARGE
         backend.gradients.arithmetic.scale(grads, part)
         factor /= part

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-from unittest import mock
 
 import pytest
 
@@ -60,36 +59,24 @@ def test_heavyball_psgd(monkeypatch):
     assert compare(psgd, dtype=torch.float32) < 1e-3
 
 
-def fused_run(kind, fused, meddle=lambda optimizer, note: None, device="cpu", early=False):
-    """The weights after three clipped updates, the gradient norms seen on the way, and any scaling passes."""
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+def test_a_fused_adam_and_its_hooks_get_the_clipped_gradient(kind, device):
     torch.manual_seed(0)
     model, norms = torch.nn.Linear(8, 4).to(device), []
     # A large epsilon, or Adam would hide a wrong scale.
-    optimizer = kind(model.parameters(), lr=0.1, eps=0.1, weight_decay=0.1, fused=fused)
+    optimizer = kind(model.parameters(), lr=0.1, eps=0.1, weight_decay=0.1, fused=True)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
 
     def note(*_):
         norms.append(torch.cat([p.grad.flatten() for p in model.parameters()]).norm().item())
 
-    if early:
-        meddle(optimizer, note)
+    optimizer.register_step_pre_hook(note)
     acc = accum.Accumulator(model, optimizer, 3, scheduler=scheduler, max_grad_norm=0.1, on_update=note)
-    if not early:
-        meddle(optimizer, note)
-    with mock.patch.object(torch, "_foreach_mul_", wraps=torch._foreach_mul_) as passes:
-        for x in torch.randn(9, 4, 8).to(device):
-            with acc.micro_step() as step:
-                step.backward(model(x).square().mean(), 5)
-    assert norms == pytest.approx([0.1] * len(norms), rel=1e-6) and not hasattr(optimizer, "grad_scale")
-    return model.weight.detach(), passes.call_count
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
-@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
-def test_a_fused_adam_does_the_scaling_in_its_own_pass(kind, device):
-    weights, passes = fused_run(kind, True, device=device)
-    torch.testing.assert_close(weights, fused_run(kind, False, device=device)[0], rtol=0, atol=1e-6)
-    assert passes == 0
+    for x in torch.randn(9, 4, 8).to(device):
+        with acc.micro_step() as step:
+            step.backward(model(x).square().mean(), 5)
+    assert norms == pytest.approx([0.1] * 6, rel=1e-6)
 
     torch.manual_seed(0)
     plain = torch.nn.Linear(8, 4).to(device)
@@ -100,30 +87,14 @@ def test_a_fused_adam_does_the_scaling_in_its_own_pass(kind, device):
         optimizer.step()
         optimizer.zero_grad()
         optimizer.param_groups[0]["lr"] *= 0.5
-    torch.testing.assert_close(weights, plain.weight.detach(), rtol=0, atol=1e-6)
-
-
-@pytest.mark.filterwarnings("ignore:Seems like `optimizer.step")
-@pytest.mark.parametrize("early", [False, True])
-def test_whatever_looks_before_a_fused_step_sees_the_clipped_gradient(early, request):
-    from torch.optim.optimizer import register_optimizer_step_pre_hook
-
-    def wrap(optimizer, note):
-        step = optimizer.step
-        optimizer.step = lambda: note() or step()
-
-    def hook_all(_, note):
-        request.addfinalizer(register_optimizer_step_pre_hook(note).remove)
-
-    for meddle in (wrap, lambda optimizer, note: optimizer.register_step_pre_hook(note), hook_all):
-        assert fused_run(torch.optim.Adam, True, meddle, early=early)[1] == 3
+    torch.testing.assert_close(model.weight, plain.weight, rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize(
     ("dtype", "size", "clip", "tolerance"),
     [(torch.float64, 3.0, 0.7, 1e-15), (torch.float32, 1e18, 1e-25, 1e-6)],
 )
-def test_a_factor_that_float32_cannot_hold_is_not_left_to_a_fused_adam(dtype, size, clip, tolerance):
+def test_a_factor_that_float32_cannot_hold_is_applied_in_parts(dtype, size, clip, tolerance):
     model, seen = torch.nn.Linear(1, 1, bias=False, dtype=dtype), []
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     acc = accum.Accumulator(

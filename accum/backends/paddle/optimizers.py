@@ -89,10 +89,3 @@ class PaddleOptimizers:
                 optimizer._learning_rate.last_lr = rate
             else:
                 optimizer.set_lr(rate)
-
-    def can_scale(self) -> bool:
-        return False
-
-    def step(self, factor: float) -> None:
-        for optimizer in self.stepped:
-            optimizer.step()

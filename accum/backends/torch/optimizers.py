@@ -14,7 +14,6 @@ from ..wrappers import holders, within
 from .gradients import TorchGradients
 
 _KIND = torch.optim.Optimizer
-_HOOKS = sys.modules[_KIND.__module__]
 
 
 def _params(optimizer: Any) -> list[Tensor]:
@@ -42,7 +41,6 @@ class TorchOptimizers:
                     "pass a torch.optim.Optimizer."
                 )
         self._gradients = gradients
-        self._float32: tuple[object, bool] = None, False
 
     def refusals(self, clips: bool, schedulers: Sequence[Any]) -> Iterator[str]:
         if any(hasattr(param, "_in_backward_optimizers") for param in self._gradients.params):
@@ -89,38 +87,3 @@ class TorchOptimizers:
     def configure(self, settings: list[Any]) -> None:
         for group, rate in zip(self._with_rates(), settings, strict=True):
             group["lr"] = rate
-
-    def can_scale(self) -> bool:
-        """One plain fused Adam in float32, while nothing but accum's own hook runs before its `step`.
-
-        It divides by its `grad_scale` as it reads each gradient, and writes the quotient back, which is how
-        `GradScaler` unscales.
-        """
-        optimizer = self.stepped[0]
-        if len(self.stepped) > 1 or type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
-            return False
-        if self._float32[0] is not (params := self._gradients.params):
-            self._float32 = (
-                params,
-                all(p.dtype == torch.float32 and not hasattr(p, "device_mesh") for p in params),
-            )
-        own = vars(optimizer).get("step")
-        return (
-            self._float32[1]
-            and all(group.get("fused") for group in optimizer.param_groups)
-            and (own is None or hasattr(own, "_wrapped_by_lr_sched"))
-            and len(optimizer._optimizer_step_pre_hooks) == 1
-            and not _HOOKS._global_optimizer_pre_hooks
-        )
-
-    def step(self, factor: float) -> None:
-        if factor == 1:
-            for optimizer in self.stepped:
-                optimizer.step()
-            return
-        (optimizer,), device = self.stepped, self._gradients.scalars.device
-        optimizer.grad_scale = torch.full((), 1 / factor, dtype=torch.float32, device=device)
-        try:
-            optimizer.step()
-        finally:
-            del optimizer.grad_scale
