@@ -29,7 +29,7 @@ EFFORT = {
 BUILDS = 4
 PHASES = {
     "backward": "gradients.backward",
-    "optimizer": "optimizers.step",
+    "optimizer": "optimizer.step",
     "collective": "link.allreduce",
     "packing": "link.pack link.unpack gradients.set",
     "norm and clip": "arithmetic.sum_squares arithmetic.scale",
@@ -67,7 +67,7 @@ def profile(window: Any, count: int) -> dict[str, float]:
     acc, spent = window.acc, dict.fromkeys(PHASES, 0.0)
     backend = acc._backend
     owners = {**backend._asdict(), "acc": acc, "link": backend.model.link}
-    owners["arithmetic"] = backend.gradients.arithmetic
+    owners.update(arithmetic=backend.gradients.arithmetic, optimizer=backend.optimizers.stepped[0])
 
     def timed(phase: str, call: Any, *args: Any, **kwargs: Any) -> Any:
         start, nested = time.perf_counter(), sum(spent.values())
