@@ -7,12 +7,49 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+
+from .internals import replaced
 
 STOPS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
 
 
 def exit_status(number: int) -> int:
     return 128 + int(number)
+
+
+_shield = SimpleNamespace(up=False)
+_fork = threading.local()
+
+
+def _before_fork() -> None:
+    """The window needs the loaders' workers, so what is forked during training outlives SIGTERM.
+
+    It is blocked from before the fork: stock starts new workers for each epoch, and their own start-up
+    code would come too late.
+    """
+    _fork.parent = os.getpid() if _shield.up else None
+    if _fork.parent:
+        _fork.mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+
+
+def _in_parent() -> None:
+    if _fork.parent:
+        signal.pthread_sigmask(signal.SIG_SETMASK, _fork.mask)
+
+
+def _in_child() -> None:
+    def wait_for(parent: int) -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent and os.getppid() == parent:
+            pass
+        os._exit(0)
+
+    if _fork.parent:
+        threading.Thread(target=wait_for, args=(_fork.parent,), daemon=True).start()
+
+
+if hasattr(signal, "sigwaitinfo"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
 
 
 @contextmanager
@@ -23,10 +60,11 @@ def handled(note: Callable[[int], None]) -> Iterator[None]:
     def handle(number: int, _: object) -> None:
         if os.getpid() == owner:
             note(number)
-        elif number == signal.SIGTERM:  # a forked child that its parent wants gone
+        elif number == signal.SIGTERM:  # a forked child, on a system that cannot shield it
             os._exit(exit_status(number))
 
     with ExitStack() as stack:
+        stack.enter_context(replaced(_shield, up=True))
         for number in STOPS if threading.current_thread() is threading.main_thread() else ():
             stack.callback(signal.signal, number, signal.signal(number, handle) or signal.SIG_DFL)
         yield
@@ -39,18 +77,3 @@ def quiet_interrupt() -> Iterator[None]:
         yield
     except KeyboardInterrupt:
         raise SystemExit(exit_status(signal.SIGINT)) from None
-
-
-def outlive_sigterm(_worker: int) -> None:
-    """Keep a data loader's worker alive until its parent ends it, so that the window can be finished."""
-    if not hasattr(signal, "sigwaitinfo"):
-        return
-    parent = os.getppid()
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-
-    def wait_for_parent() -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
-            pass
-        os._exit(0)
-
-    threading.Thread(target=wait_for_parent, daemon=True).start()

@@ -1,6 +1,7 @@
 """Signals, on one rank and two, and the Slurm script of docs/launching.md."""
 
 import json
+import multiprocessing
 import os
 import signal
 import sys
@@ -11,10 +12,11 @@ from pathlib import Path
 import launch
 import pytest
 
+from accum.deepmd import signals
 from accum.deepmd.run import stopping
 from accum.deepmd.trainers import Trainer
 
-from .jobs import Bench, by_updates, call, load, only, training
+from .jobs import STOCK_ORDER, Bench, by_updates, call, load, only, training
 
 
 def in_pass(monkeypatch, number, action):
@@ -51,10 +53,44 @@ def test_one_signal_to_every_process_finishes_the_window(bench, number, monkeypa
     assert signal.getsignal(number) == handler
 
 
-@pytest.mark.parametrize(("signals", "patience", "number"), [(2, 300, 7), (1, 0.01, 3)])
-def test_a_window_that_hangs_is_abandoned_and_redone(bench, monkeypatch, signals, patience, number):
+@pytest.mark.parametrize(("backend", "order"), [("pt", STOCK_ORDER), ("pd", {}), ("pt-expt", {})])
+def test_a_worker_outlives_a_sigterm_that_comes_as_it_starts(bench, order, monkeypatch, workers):
+    def run(worker, real=multiprocessing.process.BaseProcess.run):
+        (bench.folder / "signalled").touch()
+        os.kill(os.getpid(), signal.SIGTERM)
+        real(worker)
+
+    expected = bench.stock()
+    workers(1)
+    monkeypatch.setattr("deepmd.pt.train.training.NUM_WORKERS", 1)
+    monkeypatch.setattr(multiprocessing.process.BaseProcess, "run", run)
+    bench.accum(by_updates(), order).assert_matches(expected)
+    assert (bench.folder / "signalled").exists()
+    assert signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, ())
+
+
+@pytest.mark.parametrize("sender", ["parent", "anyone, once the parent is gone"])
+def test_a_worker_can_still_be_ended(sender, monkeypatch):
+    def work():
+        if sender != "parent":
+            monkeypatch.setattr(os, "getppid", lambda: 1)
+            os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(30)
+        sys.exit(1)
+
+    with signals.handled(print):
+        worker = multiprocessing.get_context("fork").Process(target=work)
+        worker.start()
+    if sender == "parent":
+        worker.terminate()
+    worker.join()
+    assert worker.exitcode == 0
+
+
+@pytest.mark.parametrize(("count", "patience", "number"), [(2, 300, 7), (1, 0.01, 3)])
+def test_a_window_that_hangs_is_abandoned_and_redone(bench, monkeypatch, count, patience, number):
     def hang():
-        for _ in range(signals):
+        for _ in range(count):
             signal.raise_signal(signal.SIGTERM)
         threading.Event().wait(100)
 

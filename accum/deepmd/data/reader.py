@@ -15,7 +15,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from ... import AccumError
-from .. import signals
 from ..internals import replaced
 from .order import Pick, Source
 
@@ -79,7 +78,6 @@ def _become_worker(sources: Sources) -> None:
     _inherited.update(sources)
     gc.freeze()  # what the parent left as garbage may hold a device's memory
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signals.outlive_sigterm(0)
 
     def end_with_parent() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]

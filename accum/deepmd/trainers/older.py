@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 
 from ... import ConfigError
 from ..data.batch import Batch
@@ -67,10 +66,8 @@ class OlderPt(Pt):
     def next_batch(self, task: str) -> Batch:
         return Trainer.next_batch(self, task)
 
-    @contextmanager
-    def loading(self, even: bool) -> Iterator[None]:
-        with super().loading(even=True):  # it filters no frames
-            yield
+    def loading(self, even: bool) -> Scope:
+        return super().loading(even=True)  # it filters no frames
 
     def clock(self, start: int, end: int) -> Clock:
         return _clock(start, end)

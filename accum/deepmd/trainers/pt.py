@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
-from .. import files, signals
+from .. import files
 from ..data.batch import Batch
 from ..data.database import Database
 from ..data.order import Source
@@ -94,16 +94,9 @@ class Pt(TorchTrainer):
     def next_batch(self, task: str) -> Batch:
         return self._batch(task, True, *self.stock._next_training_batch(task))
 
-    @contextmanager
-    def loading(self, even: bool) -> Iterator[None]:
-        with ExitStack() as stack:
-            if not even:  # the ranks cannot vote on each batch, so each skips its own bad ones
-                stack.enter_context(replaced(self.stock, has_min_pair_filter=False))
-            for name in ("training_dataloader", "validation_dataloader"):
-                for loader in (self.of_task(name, task) for task in self.tasks):
-                    if getattr(loader, "worker_init_fn", True) is None:
-                        stack.enter_context(replaced(loader, worker_init_fn=signals.outlive_sigterm))
-            yield
+    def loading(self, even: bool) -> Scope:
+        """If the ranks cannot vote on each batch, each skips its own bad ones."""
+        return nullcontext() if even else replaced(self.stock, has_min_pair_filter=False)
 
     def scaled_flag(self, label: Any, factor: float) -> Any:
         return _Flag(label, factor)
