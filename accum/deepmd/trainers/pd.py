@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 from ... import ConfigError
 from ..data.batch import Batch
 from ..data.terms import Terms
-from ..internals import replaced
+from ..internals import log, replaced
 from . import prefetch
 from .base import Origin, Scope, Trainer
 from .frameworks import Paddle
@@ -52,8 +52,16 @@ class Pd(Trainer):
 
     @classmethod
     def constructing(cls, origin: Origin) -> Scope:
-        """Stock's constructor calls `iter` on its loaders, which starts threads that draw and read frames."""
-        return replaced(cls.module("train.training"), iter=lambda _: []) if origin.ordered else nullcontext()
+        """Stock's constructor calls `iter` on its loaders, which starts threads that draw and read frames.
+
+        Its workers would wait for ever, for the threads of each system's loader, which a fork leaves behind.
+        """
+        training = cls.module("train.training")
+        if origin.ordered:
+            return replaced(training, iter=lambda _: [])
+        if training.NUM_WORKERS:
+            log.warning("accum: NUM_WORKERS is not used, since stock's Paddle loader hangs with workers.")
+        return replaced(training, NUM_WORKERS=0)
 
     @classmethod
     def terms_of(cls, kind: str, loss_func: str | None, label: str = "") -> Terms:
@@ -76,14 +84,7 @@ class Pd(Trainer):
         )
 
     def loader_faults(self) -> list[str]:
-        faults = {
-            "loader workers draw independently, so a window repeats frames": self.module(
-                "utils.env"
-            ).NUM_WORKERS
-            > 1,
-            "a rank repeats one shard of the frames, never shuffled": self.ranks > 1,
-        }
-        return [fault for fault, holds in faults.items() if holds]
+        return ["a rank repeats one shard of the frames, never shuffled"] if self.ranks > 1 else []
 
     def terms(self, task: str) -> Terms:
         terms = super().terms(task)
