@@ -217,8 +217,7 @@ def test_stocks_order_warns_of_its_workers(bench, monkeypatch):
 def test_stocks_order_on_paddle_does_without_the_workers_that_would_hang(bench):
     job = bench.job(by_updates(), STOCK_ORDER)
     command = [sys.executable, "-m", "accum", "--pd", *job.arguments(*bench.start)]
-    with launch.started(command, job.folder, NUM_WORKERS="2") as process:
-        assert process.wait(120) == 0, launch.output(job.folder)
+    launch.run(command, job.folder, limit=120, NUM_WORKERS="2")
     job.assert_matches(bench.stock())
     assert "NUM_WORKERS is not used" in job.log() and "repeats frames" not in job.log()
 

@@ -67,7 +67,7 @@ class OlderPt(Pt):
         return Trainer.next_batch(self, task)
 
     def loading(self, even: bool) -> Scope:
-        return super().loading(even=True)  # it filters no frames
+        return nullcontext()  # it filters no frames
 
     def clock(self, start: int, end: int) -> Clock:
         return _clock(start, end)
