@@ -13,7 +13,7 @@ ROOT = TESTS.parent
 
 
 def environment(**extra):
-    fixed = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(TESTS)}
+    fixed = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": f"{TESTS}:{ROOT}"}
     # Importing Paddle sets flags and paths that a fresh process should work out for itself.
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("FLAGS_", "PADDLE_"))}
     return {**inherited, **fixed, **extra}
