@@ -50,9 +50,10 @@ def _dispatch(argv: list[str]) -> int:
 
         return mace.main(argv[1:])
     if argv[at] == "plot":
-        from .deepmd.tools import plot
+        from .deepmd import curves
+        from .runs import plot
 
-        return plot.main(argv[at + 1 :])
+        return plot.main(argv[at + 1 :], lambda where: [*map(curves.read_run, curves.runs_in(where))])
     if importlib.util.find_spec("deepmd") is None:
         raise ConfigError(
             'DeePMD-kit is not installed. Install it with: pip install "deepmd-kit[torch]==3.2.0" '

@@ -17,5 +17,5 @@ def wrap(trainer: Any, acc_freq: int = 1, **keys: Any) -> Accumulator:
     from . import plugin, trainers
     from .run.loop import attach
 
-    plugin.require_hooks(trainers.backend_of(trainer))
+    plugin.require_hooks(trainers.variant_of(trainer))
     return attach(trainer, acc_freq, keys)

@@ -12,14 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from .. import ConfigError
-from . import plugin, signals
+from ..runs import signals
+from . import plugin
 from .input import checks
 from .input.settings import Settings
 from .internals import replaced
 from .run import starting
 from .run.starting import Start
 from .tools.verify import Verifier
-from .trainers import BACKENDS, Trainer
+from .trainers import VARIANTS, Trainer, Variant
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
@@ -40,47 +41,47 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         return deepmd.main.parse_args(argv)
 
 
-def _prepare(argv: list[str]) -> tuple[type[Trainer], argparse.Namespace, dict[str, Any]]:
+def _prepare(argv: list[str]) -> tuple[Variant, argparse.Namespace, dict[str, Any]]:
     from deepmd.main import BACKEND_TABLE
 
     flags = _parse(argv)
-    backend = BACKENDS.get(BACKEND_TABLE.get(flags.backend, ""))
-    if backend is None:
+    variant = VARIANTS.get(BACKEND_TABLE.get(flags.backend, ""))
+    if variant is None:
         raise ConfigError(f"the {flags.backend} backend is not supported. Put --pt, --pd or --pt-expt first.")
-    content = checks.load(backend, {**vars(flags), "input_file": flags.INPUT})
-    plugin.require_hooks(backend)
-    return backend, flags, content
+    content = checks.load(variant, {**vars(flags), "input_file": flags.INPUT})
+    plugin.require_hooks(variant)
+    return variant, flags, content
 
 
 def _run(
-    backend: type[Trainer], flags: argparse.Namespace, content: dict[str, Any], start: Start | None = None
+    variant: Variant, flags: argparse.Namespace, content: dict[str, Any], start: Start | None = None
 ) -> None:
     with plugin.using(content, start):
-        backend.module("entrypoints.main").main(flags)
+        variant.module("entrypoints.main").main(flags)
 
 
 def train(argv: list[str]) -> int:
     with signals.quiet_interrupt():
-        backend, flags, content = _prepare(argv)
-        start = starting.choose(backend, vars(flags), content, flags.resume)
+        variant, flags, content = _prepare(argv)
+        start = starting.choose(variant, vars(flags), content, flags.resume)
         if start.finished:
             print(start.finished)
         else:
-            _run(backend, flags, content, start)
+            _run(variant, flags, content, start)
     return 0
 
 
 def verify(argv: list[str]) -> int:
     """`argv` is a `train` command line. The trainer is built as for it, with every output sent elsewhere."""
-    backend, flags, content = _prepare(argv)
+    variant, flags, content = _prepare(argv)
     settings, verdicts = Settings.of(content["training"]), []
-    starting.check_sources(backend, vars(flags), settings.step_unit)
+    starting.check_sources(variant, vars(flags), settings.step_unit)
 
     def check(trainer: Any) -> None:
-        verifier = Verifier(backend(trainer), settings)
+        verifier = Verifier(Trainer(trainer, variant), settings)
         verdicts.extend([verifier.check(task) for task in trainer.model_keys])
 
-    entry = backend.module("entrypoints.main")
+    entry = variant.module("entrypoints.main")
     build = entry.get_trainer
 
     def get_trainer(*args: Any, **kwargs: Any) -> Any:
@@ -88,7 +89,7 @@ def verify(argv: list[str]) -> int:
         trainer.run = functools.partial(check, trainer)
         return trainer
 
-    converter = sys.modules[backend.input_module]
+    converter = sys.modules[variant.input_module]
     convert = converter.update_deepmd_input
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -101,5 +102,5 @@ def verify(argv: list[str]) -> int:
         flags.log_level = logging.WARNING if flags.log_level == logging.INFO else flags.log_level
         stack.enter_context(replaced(entry, get_trainer=get_trainer))
         stack.enter_context(replaced(converter, update_deepmd_input=lambda c, **_: convert(c, False, None)))
-        _run(backend, flags, content)
+        _run(variant, flags, content)
     return 0 if all(verdicts) else 1

@@ -7,6 +7,7 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 from .. import ConfigError
@@ -14,6 +15,8 @@ from .. import ConfigError
 log = logging.getLogger("deepmd.accum")
 
 TESTED_VERSIONS = ("3.1.3", "3.2.0")
+POINTER = Path("checkpoint")
+"""Names the newest checkpoint, for `dp freeze`."""
 
 
 def installed_release() -> tuple[int, ...]:

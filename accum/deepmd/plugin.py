@@ -21,14 +21,14 @@ from typing import Any
 from dargs import Argument
 
 from .. import AccumError, ConfigError
-from . import signals
+from ..runs import signals
 from .data.reader import without_races
 from .input import checks, reading, settings
 from .internals import check_release, log, replaced, require
 from .run import building, starting
 from .run.loop import attach
 from .run.starting import Start
-from .trainers import BACKENDS, Trainer
+from .trainers import VARIANTS, Variant, origin_of
 
 _chosen: ContextVar[tuple[dict[str, Any], Start] | None] = ContextVar("accum_input", default=None)
 
@@ -58,7 +58,7 @@ def _extend_schema(argcheck: ModuleType) -> None:
     vars(argcheck)["training_args"] = training_args
 
 
-def _hook_trainer(backend: type[Trainer], module: ModuleType) -> None:
+def _hook_trainer(variant: Variant, module: ModuleType) -> None:
     stock_init, stock_run = module.Trainer.__init__, module.Trainer.run
 
     @functools.wraps(stock_init)
@@ -66,21 +66,21 @@ def _hook_trainer(backend: type[Trainer], module: ModuleType) -> None:
         call = inspect.signature(stock_init).bind(self, *args, **kwargs)
         training = call.arguments.get("config", {}).get("training", {})
         if chosen := _chosen.get():
-            backend.origin_of(self).resumed = chosen[1].resumed
+            origin_of(self).resumed = chosen[1].resumed
         wanted = "accum" in training or chosen is not None
-        with building.constructing(backend, self, call.arguments, wanted):
+        with building.constructing(variant, self, call.arguments, wanted):
             stock_init(*call.args, **call.kwargs)
 
     @functools.wraps(stock_run)
     def run(self: Any) -> None:
-        origin = backend.origin_of(self)
+        origin = origin_of(self)
         if origin.run is None and origin.wanted:
             attach(self, origin.training.get("acc_freq", 1), origin.training.get("accum") or {})
         if origin.run is None and origin.training.get("acc_freq", 1) != 1 and not getattr(self, "rank", 0):
             log.warning(
                 "accum: without training.accum, dp %s. To accumulate exactly, add "
                 '"accum": {} to the section training, or run accum in place of dp.',
-                backend.stock_acc_freq,
+                variant.stock_acc_freq,
             )
         (origin.run or functools.partial(stock_run, self))()
 
@@ -96,7 +96,7 @@ def _asks_for_accum(path: str) -> bool:
 
 
 def _entering(
-    backend: type[Trainer], flags: Mapping[str, Any], proceed: Callable[[], None], stock: Callable[[], None]
+    variant: Variant, flags: Mapping[str, Any], proceed: Callable[[], None], stock: Callable[[], None]
 ) -> None:
     """Call `proceed` with an input chosen, or `stock` if it is not for accum."""
     if _chosen.get() is not None:
@@ -105,9 +105,9 @@ def _entering(
         return stock()
     try:
         with signals.quiet_interrupt():
-            require_hooks(backend)
-            content = checks.load(backend, flags)
-            start = starting.choose(backend, flags, content)
+            require_hooks(variant)
+            content = checks.load(variant, flags)
+            start = starting.choose(variant, flags, content)
             if start.finished:
                 return print(start.finished)
             with using(content, start):
@@ -117,14 +117,14 @@ def _entering(
         raise SystemExit(2 if isinstance(error, ConfigError) else 1) from None
 
 
-def _hook_train(backend: type[Trainer], module: ModuleType) -> None:
+def _hook_train(variant: Variant, module: ModuleType) -> None:
     stock_train, stock_main = module.train, getattr(module, "main", None)
 
     @functools.wraps(stock_train)
     def train(*args: Any, **kwargs: Any) -> None:
         call = inspect.signature(stock_train).bind(*args, **kwargs)
-        proceed = functools.partial(_train, backend, stock_train, call.arguments)
-        _entering(backend, call.arguments, proceed, lambda: stock_train(*args, **kwargs))
+        proceed = functools.partial(_train, variant, stock_train, call.arguments)
+        _entering(variant, call.arguments, proceed, lambda: stock_train(*args, **kwargs))
 
     vars(module)["train"] = train
     if stock_main is None:
@@ -136,7 +136,7 @@ def _hook_train(backend: type[Trainer], module: ModuleType) -> None:
         stock = functools.partial(stock_main, args)
         if getattr(args, "command", None) != "train":
             return stock()
-        _entering(backend, {**vars(args), "input_file": args.INPUT}, _appending_to_log()(stock), stock)
+        _entering(variant, {**vars(args), "input_file": args.INPUT}, _appending_to_log()(stock), stock)
 
     vars(module)["main"] = main
 
@@ -151,11 +151,11 @@ def _appending_to_log() -> Iterator[None]:
         yield
 
 
-def _train(backend: type[Trainer], stock_train: Callable[..., None], flags: Mapping[str, Any]) -> None:
+def _train(variant: Variant, stock_train: Callable[..., None], flags: Mapping[str, Any]) -> None:
     chosen = _chosen.get()
     assert chosen is not None
     content, start = chosen
-    reader = sys.modules[backend.input_module]
+    reader = sys.modules[variant.input_module]
     require(reader, "j_loader update_deepmd_input", "training entry point")
     convert = reader.update_deepmd_input
 
@@ -165,15 +165,15 @@ def _train(backend: type[Trainer], stock_train: Callable[..., None], flags: Mapp
     for warning in start.warnings:
         log.warning(warning)
     reads = replaced(reader, j_loader=lambda _: content, update_deepmd_input=with_model)
-    with reads, backend.command(), without_races():
+    with reads, variant.setup.command(), without_races():
         stock_train(**{name: start.flags.get(name, v) for name, v in {"restart": None, **flags}.items()})
 
 
 Hook = Callable[[ModuleType], None]
 _HOOKS: dict[str, tuple[str, Hook]] = {"deepmd.utils.argcheck": ("training_args", _extend_schema)}
-for _backend in BACKENDS.values():
-    _HOOKS[f"deepmd.{_backend.name}.train.training"] = "Trainer", functools.partial(_hook_trainer, _backend)
-    _HOOKS[f"deepmd.{_backend.name}.entrypoints.main"] = "train", functools.partial(_hook_train, _backend)
+for _variant in VARIANTS.values():
+    _HOOKS[f"deepmd.{_variant.name}.train.training"] = "Trainer", functools.partial(_hook_trainer, _variant)
+    _HOOKS[f"deepmd.{_variant.name}.entrypoints.main"] = "train", functools.partial(_hook_train, _variant)
 _hooked: set[str] = set()
 
 
@@ -185,12 +185,12 @@ def _apply(module: ModuleType) -> None:
         hook(module)
 
 
-def require_hooks(backend: type[Trainer]) -> None:
+def require_hooks(variant: Variant) -> None:
     """Fail clearly if stock would train without accum."""
     check_release()
-    backend.check_installed()
+    variant.setup.check_installed()
     for name, (needs, _) in _HOOKS.items():
-        if name.startswith(("deepmd.utils.", f"deepmd.{backend.name}.")):
+        if name.startswith(("deepmd.utils.", f"deepmd.{variant.name}.")):
             module = importlib.import_module(name) if importlib.util.find_spec(name) else None
             require(module, needs, f"module {name}")
             assert module is not None

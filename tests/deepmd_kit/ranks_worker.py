@@ -13,7 +13,7 @@ import numpy as np
 
 from accum.deepmd.run import cutting
 from accum.deepmd.run.loop import Loop
-from accum.deepmd.trainers import Trainer
+from accum.deepmd.trainers.compute import Compute
 from deepmd_kit.jobs import call
 
 jobs = json.loads(Path("jobs.json").read_text())
@@ -54,7 +54,7 @@ for job in jobs:
             run_out(outputs["force"])
         return outputs
 
-    def forward(self, batch, *rest, real=Trainer.forward, job=job, forwards=forwards, **keys):
+    def forward(self, batch, *rest, real=Compute.forward, job=job, forwards=forwards, **keys):
         loss, errors = real(self, batch, *rest, **keys)
         if (
             keys.get("learning", rest[-1]) is not False and job["fault"] == "memory"
@@ -66,7 +66,7 @@ for job in jobs:
 
     with (
         mock.patch.object(Loop, "train", train),
-        mock.patch.object(Trainer, "forward", forward),
+        mock.patch.object(Compute, "forward", forward),
         mock.patch.object(cutting, "predict", predict),
     ):
         try:

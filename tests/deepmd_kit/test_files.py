@@ -7,8 +7,8 @@ import signal
 
 import pytest
 
+from accum.deepmd import curves
 from accum.deepmd.run.loop import Loop
-from accum.deepmd.tools import plot
 
 from .jobs import by_updates, call, multi_task, only, training
 
@@ -89,17 +89,17 @@ def test_two_runs_in_one_folder_and_a_task_with_a_space(bench):
     other = bench.job(training(numb_steps=2, disp_file="b.out", save_ckpt="b.ckpt"), transform=spaced)
     (other.folder / "input.json").replace(job.folder / "input.json")
     job.run("accum")
-    first, second = (plot.read_run(run) for run in plot.runs_in(str(job.folder)))
+    first, second = (curves.read_run(run) for run in curves.runs_in(str(job.folder)))
     assert list(first.columns["loss"]) == [1, 2, 4] and job.saved() == [4]
     assert list(second.columns["loss"]) == list(second.columns["rmse_e_trn_ice 2"]) == [1, 2]
     # As 0.1.0 left it: one name for every journal.
     (job.folder / "b.out.accum.jsonl").rename(job.folder / "accum.jsonl")
-    assert "loss" not in plot.read_run(str(job.folder / "b.out")).columns  # it may be lcurve.out's
+    assert "loss" not in curves.read_run(str(job.folder / "b.out")).columns  # it may be lcurve.out's
     (job.folder / "lcurve.out").unlink()
-    assert plot.read_run(str(job.folder / "b.out")).columns["loss"] == second.columns["loss"]
+    assert curves.read_run(str(job.folder / "b.out")).columns["loss"] == second.columns["loss"]
 
 
 def test_plot_reads_a_header_that_was_glued_onto_a_row(tmp_path):
     header = "# step rmse_trn lr\n"
     (tmp_path / "lcurve.out").write_text(f"{header} 1 5.0 0.1\n 2 4.{header} 2 3.0 0.1\n")
-    assert plot.read_run(str(tmp_path)).columns["rmse_trn"] == {1: 5.0, 2: 3.0}
+    assert curves.read_run(str(tmp_path)).columns["rmse_trn"] == {1: 5.0, 2: 3.0}

@@ -8,7 +8,7 @@ import yaml
 
 from accum.deepmd import plugin  # noqa: F401 - it adds training.accum to the schema
 from accum.deepmd.input import checks
-from accum.deepmd.trainers.pt import Pt
+from accum.deepmd.trainers.pt import PT
 
 from .jobs import by_updates, call, merged, only, training
 
@@ -36,7 +36,7 @@ def test_every_form_reads_as_the_clean_file(bench):
     }
     for name, data in forms.items():
         (bench.folder / name).write_bytes(data)
-        loaded = checks.load(Pt, {"input_file": str(bench.folder / name)})
+        loaded = checks.load(PT, {"input_file": str(bench.folder / name)})
         assert loaded == config and type(loaded["training"]["acc_freq"]) is int, name
     job = bench.job()
     assert (

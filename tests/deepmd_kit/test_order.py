@@ -15,10 +15,10 @@ from accum.deepmd.data.batch import Frame
 from accum.deepmd.data.order import Deck, Order, Source
 from accum.deepmd.input.settings import Settings
 from accum.deepmd.run.feeds import dealt
-from accum.deepmd.run.plan import Plan
-from accum.deepmd.trainers.pd import Pd
-from accum.deepmd.trainers.pt import Pt
-from accum.deepmd.trainers.pt_expt import PtExpt
+from accum.deepmd.run.schedule import Schedule
+from accum.deepmd.trainers.pd import PD
+from accum.deepmd.trainers.pt import PT
+from accum.deepmd.trainers.pt_expt import PT_EXPT
 
 from . import systems
 
@@ -96,7 +96,7 @@ def test_each_pass_and_each_seed_has_its_own_shuffle_and_a_release_keeps_them():
     st.integers(1, 3),
 )
 def test_the_ranks_take_each_batch_once_and_in_order(acc_freq, ramp, unit, end, ranks):
-    plan = Plan(Settings.parse(acc_freq, None, {"ramp": ramp, "step_unit": unit}), end, 0, ranks)
+    plan = Schedule(Settings.parse(acc_freq, None, {"ramp": ramp, "step_unit": unit}), end, 0, ranks)
     taken = []
     for window in plan.numbers(0, 0, 0):
         taken += sorted(number for rank in range(ranks) for number in dealt(window, rank, ranks))
@@ -117,7 +117,7 @@ def folders(tmp_path_factory):
 
 def stocks_draws(backend, folders, section):
     """Stock's data, the chance that its sampler gives each system, and the frames of a batch from each."""
-    if backend is PtExpt:
+    if backend is PT_EXPT:
         data = backend.module("entrypoints.main")._build_data_system(
             {**section, "systems": folders}, ["A", "B"]
         )
@@ -127,7 +127,7 @@ def stocks_draws(backend, folders, section):
     return data, loaders.get_sampler_from_params(data, section).weights, data.batch_sizes
 
 
-@pytest.mark.parametrize("backend", [Pt, Pd, PtExpt])
+@pytest.mark.parametrize("backend", [PT, PD, PT_EXPT])
 @pytest.mark.parametrize(
     "section",
     [
@@ -148,7 +148,7 @@ def test_the_shares_and_batch_sizes_are_stocks(backend, folders, section):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that `filter` leaves a system out
         data, chances, sizes = stocks_draws(backend, folders, section)
-    picks = map(Order({"": backend.source(data, section)}, 1, "training").pick, range(4000))
+    picks = map(Order({"": backend.setup.source(data, section)}, 1, "training").pick, range(4000))
     drawn = [(pick.frames[0].system, len(pick.frames)) for pick in picks]
     shares = np.bincount([system for system, _ in drawn], minlength=len(sizes)) / len(drawn)
     np.testing.assert_allclose(shares, np.asarray(chances), atol=0.025)
@@ -159,7 +159,9 @@ def test_the_shares_and_batch_sizes_are_stocks(backend, folders, section):
 def test_the_order_in_which_systems_are_listed_does_not_matter(folders):
     def frames(listed):
         section = {"batch_size": 2}
-        picks = Order({"": Pt.source(stocks_draws(Pt, listed, section)[0], section)}, 1, "training").pick
+        picks = Order(
+            {"": PT.setup.source(stocks_draws(PT, listed, section)[0], section)}, 1, "training"
+        ).pick
         return [(frame.path, frame.number) for number in range(50) for frame in picks(number).frames]
 
     assert frames(folders) == frames(folders[::-1])
@@ -176,7 +178,7 @@ def database(tmp_path, batch_size, auto_prob=None):
     path = systems.lmdb(tmp_path / "data.lmdb", SIZES, without_forces=range(0, 40, 3), frame_system_ids=ids)
     data = LmdbDataSystem(path, ["A", "B"], batch_size, auto_prob, seed=1)
     data.add_data_requirements([DataRequirementItem("force", 3, atomic=True)])
-    return data, Order({"": PtExpt.source(data, {"auto_prob": auto_prob})}, 1, "training")
+    return data, Order({"": PT_EXPT.setup.source(data, {"auto_prob": auto_prob})}, 1, "training")
 
 
 @pytest.mark.parametrize("batch_size", [3, "auto:9", "max:9", "filter:4", "mix:13", "mix:5", "mix:40"])

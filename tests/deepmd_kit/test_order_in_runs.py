@@ -14,7 +14,7 @@ import pytest
 
 import accum
 from accum.deepmd.run.loop import Loop
-from accum.deepmd.trainers import Trainer
+from accum.deepmd.trainers.compute import Compute
 
 from . import systems
 from .jobs import DPA1, STOCK_ORDER, build, by_updates, descriptor, inside, load, multi_task, only, training
@@ -126,12 +126,12 @@ def test_a_batch_that_min_pair_dist_empties_is_replaced(bench, recorded, capsys)
 
 
 def test_validating_more_often_changes_no_weight_even_if_the_loss_draws_noise(bench, monkeypatch):
-    def noisy(self, batch, *rest, real=Trainer.forward, **keys):
+    def noisy(self, batch, *rest, real=Compute.forward, **keys):
         loss, errors = real(self, batch, *rest, **keys)
         noise = self.framework.lib.rand([], **({} if bench.backend == "pd" else {"device": "cpu"}))
         return loss * (1 + float(noise)), errors
 
-    monkeypatch.setattr(Trainer, "forward", noisy)
+    monkeypatch.setattr(Compute, "forward", noisy)
     several(bench).change(by_updates(2), training(save_freq=2))
     seldom, often = (bench.job(training(disp_freq=n), transform=multi_task).run("accum") for n in (100, 1))
     often.assert_matches(seldom, 0)

@@ -11,7 +11,6 @@ import pytest
 
 import accum
 from accum.deepmd.run.loop import Loop
-from accum.deepmd.trainers import Trainer
 
 from .jobs import DPA1, build, by_updates, call, descriptor, inside, only, training
 
@@ -73,8 +72,8 @@ def test_resume_completes_a_last_save_that_a_kill_cut_short(bench, monkeypatch):
     changes = by_updates(), training(save_freq=2, enable_ema=True, change_bias_after_training=True)
     whole, job = bench.accum(*changes), bench.job(*changes)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        for kind in (Trainer, *accum.deepmd.trainers.BACKENDS.values()):
-            patch.setattr(kind, "change_bias", lambda _: 1 / 0)
+        for variant in accum.deepmd.trainers.VARIANTS.values():
+            patch.setattr(variant.saving, "change_bias", lambda _: 1 / 0)
         job.run("accum", *bench.start)
     assert abs(job.weights() - whole.weights()).max() > 1e-6
     job.run("accum", "--resume").assert_matches(whole)

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 
 import accum
 from accum.deepmd.input.settings import Settings
-from accum.deepmd.run.plan import Plan
-from accum.deepmd.trainers import Trainer
+from accum.deepmd.run.schedule import Schedule
+from accum.deepmd.trainers.compute import Compute
 
 from . import systems
 from .jobs import STOCK_ORDER, Job, build, by_micro_batches, by_updates, call, inside, load, only, training
@@ -213,12 +213,12 @@ def test_sigterm_to_every_process_finishes_the_window_and_saves(bench, order):
     ],
 )
 def test_what_deepmd_takes_for_out_of_memory_halves_the_pieces(bench, words, monkeypatch):
-    def forward(self, batch, rate, learning=True, real=Trainer.forward):
+    def forward(self, batch, rate, learning=True, real=Compute.forward):
         if learning and batch.frames > 2:  # cutting also calls it, but stops short of the model
             raise RuntimeError(words)
         return real(self, batch, rate, learning)
 
-    monkeypatch.setattr(Trainer, "forward", forward)
+    monkeypatch.setattr(Compute, "forward", forward)
     ours = bench.accum(training(accum={"max_atoms": "auto"}))
     ours.assert_matches(bench.stock())
     assert "going on with max_atoms 12" in ours.log()
@@ -237,7 +237,7 @@ def test_a_ramp(bench):
 
 @given(st.integers(1, 5), st.dictionaries(st.integers(0, 9), st.integers(1, 6)), st.integers(1, 60))
 def test_the_plan_counts_the_windows_that_it_makes(acc_freq, ramp, end):
-    plan = Plan(Settings.parse(acc_freq, None, {"ramp": ramp}), end, 0, 1)
+    plan = Schedule(Settings.parse(acc_freq, None, {"ramp": ramp}), end, 0, 1)
     spans = [plan.span(0, 0)]
     while spans[-1].stop < end:
         spans.append(plan.span(spans[-1].stop, len(spans)))
@@ -246,7 +246,8 @@ def test_the_plan_counts_the_windows_that_it_makes(acc_freq, ramp, end):
 
 @only("pt", "pd")
 def test_the_log_suggests_an_acc_freq_and_plot_draws_the_run(bench, capsys):
-    from accum.deepmd.tools import plot
+    from accum.deepmd import curves
+    from accum.runs import plot
 
     job = bench.accum(by_updates(2, noise_scale=True), training(numb_steps=12, disp_freq=6))
     last = job.journal()[-1]
@@ -255,7 +256,7 @@ def test_the_log_suggests_an_acc_freq_and_plot_draws_the_run(bench, capsys):
     stock = bench.stock()
     assert call("accum", "pt", ["plot", job.folder, stock.folder / "lcurve.out"], bench.folder) == 0
     assert (bench.folder / "accum.png").read_bytes().startswith(b"\x89PNG")
-    axes = {axis.get_title(): axis for axis in plot.draw([plot.read_run(str(job.folder))]).axes}
+    axes = {axis.get_title(): axis for axis in plot.draw([curves.read_run(str(job.folder))]).axes}
     assert axes["gradient norm before clipping"].lines[0].get_ydata().tolist() == job.journal("grad_norm")
     assert axes["rmse_f"].lines[0].get_ydata().tolist() == job.lcurve()[:, 3].tolist()
     assert call("accum", "pt", ["plot", "nowhere"], bench.folder) == 2

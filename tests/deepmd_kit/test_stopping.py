@@ -12,9 +12,10 @@ from pathlib import Path
 import launch
 import pytest
 
-from accum.deepmd import signals
 from accum.deepmd.run import stopping
-from accum.deepmd.trainers import Trainer
+from accum.deepmd.trainers.compute import Compute
+from accum.deepmd.trainers.data import Data
+from accum.runs import signals
 
 from .jobs import STOCK_ORDER, Bench, by_updates, call, load, only, training
 
@@ -23,14 +24,14 @@ def in_pass(monkeypatch, number, action):
     """Returns the passes that have ended."""
     ended = []
 
-    def forward(*arguments, real=Trainer.forward, **keys):
+    def forward(*arguments, real=Compute.forward, **keys):
         if len(ended) + 1 == number:
             action()
         result = real(*arguments, **keys)
         ended.append(None)
         return result
 
-    monkeypatch.setattr(Trainer, "forward", forward)
+    monkeypatch.setattr(Compute, "forward", forward)
     return ended
 
 
@@ -111,7 +112,7 @@ def test_a_packed_pass_is_broken_off_too(bench, monkeypatch):
             signal.raise_signal(signal.SIGTERM)
         pytest.fail("the pass went on")
 
-    monkeypatch.setattr(Trainer, "predicting", predicting)
+    monkeypatch.setattr(Compute, "predicting", predicting)
     job = bench.job(by_updates(pack=True, max_atoms=12))
     with pytest.raises(SystemExit, match="143"):
         job.run("accum")
@@ -120,7 +121,7 @@ def test_a_packed_pass_is_broken_off_too(bench, monkeypatch):
 
 @only("pt")
 def test_ctrl_c_before_training_has_no_traceback(bench, monkeypatch):
-    monkeypatch.setattr(Trainer, "sources", lambda _: signal.default_int_handler(signal.SIGINT, None))
+    monkeypatch.setattr(Data, "sources", lambda _: signal.default_int_handler(signal.SIGINT, None))
     with pytest.raises(SystemExit, match="130"):
         bench.job().run("accum")
 

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from accum.deepmd.run import cutting, packing
-from accum.deepmd.trainers import Trainer
+from accum.deepmd.trainers.compute import Compute
 
 from .jobs import SE_A, by_micro_batches, by_updates, call, descriptor, only, training
 from .test_matches_stock import LOSSES, SUMMING
@@ -62,7 +62,7 @@ def test_it_takes_frames_that_have_labels_as_the_seed_says(bench, verify):
 
 @only("pt")
 def test_it_says_when_a_loss_is_no_mean_and_when_the_reference_does_not_fit(bench, verify, monkeypatch):
-    def forward(self, batch, *rest, real=Trainer.forward, **keys):
+    def forward(self, batch, *rest, real=Compute.forward, **keys):
         if batch.frames > 2 and keys.get("learning", True):
             raise MemoryError
         return real(self, batch, *rest, **keys)
@@ -70,7 +70,7 @@ def test_it_says_when_a_loss_is_no_mean_and_when_the_reference_does_not_fit(benc
     assert 'set "weight": "frames"' in verify(
         SUMMING["property"][1], {"model": {"data_stat_nbatch": 4}}, by_updates()
     )
-    monkeypatch.setattr(Trainer, "forward", forward)
+    monkeypatch.setattr(Compute, "forward", forward)
     out = verify(training(accum={"max_atoms": 6}))
     assert "4 frames do not fit" in out and "2 frames of 6 atoms" in out
 

@@ -13,6 +13,7 @@ from accum.deepmd.input.settings import Settings
 from accum.deepmd.run.driver import Driver
 from accum.deepmd.trainers import Trainer
 from accum.deepmd.trainers.frameworks import Torch
+from accum.deepmd.trainers.pytorch import TorchCompute
 
 
 def trainer_on(kit, device):
@@ -42,11 +43,12 @@ def trainer_on(kit, device):
             self.framework, self.tasks, self.rank, self.ranks = Torch(), ["t"], kit.rank, kit.size
             self.optimizer_type, self.zero_stage, self.multi_task = "", 0, False
             self.stock = SimpleNamespace(lr_schedule=SimpleNamespace(start_lr=1), model=None)
+            self.data, self.compute = SimpleNamespace(pad_batches=lambda: None), Energy(self)
 
+    class Energy(TorchCompute):
         def terms(self, task):
             return terms_of("ener", None)
 
-    StandIn.__abstractmethods__ = frozenset()
     return StandIn()
 
 

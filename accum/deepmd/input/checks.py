@@ -14,24 +14,24 @@ from dargs.dargs import ArgumentError
 from ... import ConfigError
 from ... import config as schema
 from ..internals import check_release, log
-from ..trainers import Trainer
+from ..trainers import Variant
 from . import reading
 from .settings import Settings, as_count, clean, counts_epochs
 
 
-def load(backend: type[Trainer], flags: Mapping[str, Any]) -> dict[str, Any]:
+def load(variant: Variant, flags: Mapping[str, Any]) -> dict[str, Any]:
     """The input that `flags`, the arguments of stock's `train`, name: cleaned, and known to be good."""
     check_release()
-    backend.check_installed()
+    variant.setup.check_installed()
     try:
         content = reading.read(flags["input_file"])
-        _check(backend, content, borrowed_model=bool(flags.get("use_pretrain_script")))
+        _check(variant, content, borrowed_model=bool(flags.get("use_pretrain_script")))
     except ConfigError as error:
         raise ConfigError(f"{flags['input_file']}: {error}") from None
     return content
 
 
-def _check(backend: type[Trainer], content: dict[str, Any], borrowed_model: bool) -> None:
+def _check(variant: Variant, content: dict[str, Any], borrowed_model: bool) -> None:
     for section in ("model", "training"):
         if not isinstance(content.get(section), dict):
             near = schema.nearest(section, [name for name in map(str, content) if name != section], 0.7)
@@ -44,23 +44,23 @@ def _check(backend: type[Trainer], content: dict[str, Any], borrowed_model: bool
     if "accum" in training:
         training["accum"] = {} if training["accum"] is None else clean(training["accum"])
     settings = Settings.of(training)
-    full = _normalized(backend, content, borrowed_model)
-    training, ranks = full["training"], backend.launched_ranks()
+    full = _normalized(variant, content, borrowed_model)
+    training, ranks = full["training"], variant.launched_ranks()
 
-    zero_stage = training.get("zero_stage", 0) if "zero_stage" not in backend.lacks else 0
+    zero_stage = training.get("zero_stage", 0) if "zero_stage" not in variant.lacks else 0
     settings.check_run(full.get("optimizer", {}).get("type", "Adam"), zero_stage, ranks)
     if counts_epochs(training):
         settings.batches_per_epoch_unit(ranks)
-    for name in backend.lacks:
+    for name in variant.lacks:
         if training.get(name):
             log.warning(
-                "accum: training.%s has no effect, since DeePMD-kit lacks it on %s.", name, backend.title
+                "accum: training.%s has no effect, since DeePMD-kit lacks it on %s.", name, variant.title
             )
     for where, data in _data_sections(training):
-        _check_data(backend, where, data)
+        _check_data(variant, where, data)
 
 
-def _normalized(backend: type[Trainer], content: dict[str, Any], borrowed_model: bool) -> dict[str, Any]:
+def _normalized(variant: Variant, content: dict[str, Any], borrowed_model: bool) -> dict[str, Any]:
     """A copy that has passed DeePMD-kit's own schema. A model from a checkpoint is not known yet."""
     from deepmd.utils import argcheck
     from deepmd.utils.compat import update_deepmd_input
@@ -69,7 +69,7 @@ def _normalized(backend: type[Trainer], content: dict[str, Any], borrowed_model:
     multi_task = "model_dict" in full["model"]
     try:
         if multi_task and not borrowed_model:
-            full["model"], _ = backend.module("utils.multi_task").preprocess_shared_params(full["model"])
+            full["model"], _ = variant.module("utils.multi_task").preprocess_shared_params(full["model"])
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # stock gives the same ones in a moment
             full = update_deepmd_input(full, warning=False, dump=None)
@@ -96,7 +96,7 @@ def _data_sections(training: dict[str, Any]) -> Iterator[tuple[str, dict[str, An
                 yield f"{prefix}.{name}", task[name]
 
 
-def _check_data(backend: type[Trainer], section: str, data: dict[str, Any]) -> None:
+def _check_data(variant: Variant, section: str, data: dict[str, Any]) -> None:
     from deepmd.utils.data_system import process_systems
 
     systems, where = data["systems"], f"{section}.systems"
@@ -106,14 +106,14 @@ def _check_data(backend: type[Trainer], section: str, data: dict[str, Any]) -> N
     for system in paths:
         if not Path(system.split("#")[0]).exists():
             raise ConfigError(f"{where}: {system} does not exist. Paths are relative to {Path.cwd()}.")
-        if not backend.is_database(system) and Path(system).is_dir() and not data.get("rglob_patterns"):
+        if not variant.setup.is_database(system) and Path(system).is_dir() and not data.get("rglob_patterns"):
             found = process_systems(system)
             if not found:
                 raise ConfigError(f"{where}: {system} holds no system (a folder with type.raw and set.*).")
             for folder in found:
                 if not any(Path(folder).glob("set.*/coord.npy")):
                     raise ConfigError(f"{where}: {folder} has no set.*/coord.npy.")
-    if data.get("sys_probs") is not None and not any(map(backend.is_database, paths)):
+    if data.get("sys_probs") is not None and not any(map(variant.setup.is_database, paths)):
         _check_chances(section, data["sys_probs"], len(process_systems(systems, data.get("rglob_patterns"))))
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ... import ConfigError
-from .. import files
-from ..trainers import Trainer
+from ...runs import files
+from ..trainers import Package
 
 
 def _of_ema(path: Path) -> Path:
@@ -20,10 +20,10 @@ class Outputs:
     """From the sections `training` and `validating` of an input."""
 
     def __init__(
-        self, backend: type[Trainer], training: Mapping[str, Any], validating: Mapping[str, Any] | None
+        self, package: Package, training: Mapping[str, Any], validating: Mapping[str, Any] | None
     ) -> None:
-        training = {name: value for name, value in training.items() if name not in backend.lacks}
-        self._training, self._validating, self.suffix = training, validating or {}, backend.suffix
+        training = {name: value for name, value in training.items() if name not in package.lacks}
+        self._training, self._validating, self.suffix = training, validating or {}, package.suffix
         self.prefix = Path(training.get("save_ckpt", "model.ckpt"))
         if not self.prefix.name:
             raise ConfigError("training.save_ckpt names no file. Give a prefix such as model.ckpt.")

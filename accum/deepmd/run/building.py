@@ -13,7 +13,7 @@ from ..data.batch import cut
 from ..data.order import Source
 from ..input.settings import Settings, counts_epochs
 from ..internals import replaced
-from ..trainers import Trainer
+from ..trainers import Variant, origin_of
 from . import finite, planner
 
 
@@ -51,9 +51,9 @@ def _cut_samples(samples: list[dict[str, Any]], max_atoms: int) -> list[dict[str
 
 
 @contextmanager
-def constructing(backend: type[Trainer], stock: Any, call: dict[str, Any], wanted: bool) -> Iterator[None]:
+def constructing(variant: Variant, stock: Any, call: dict[str, Any], wanted: bool) -> Iterator[None]:
     """Around the constructor of `stock`. `call` has its arguments, which this may change."""
-    origin, training = backend.origin_of(stock), call.get("config", {}).get("training", {})
+    origin, training = origin_of(stock), call.get("config", {}).get("training", {})
     origin.training, origin.restart, origin.wanted = training, call.get("restart_model"), wanted
     origin.validating = call.get("config", {}).get("validating")
     origin.weights = call.get("init_model") or call.get("finetune_model")
@@ -63,8 +63,8 @@ def constructing(backend: type[Trainer], stock: Any, call: dict[str, Any], wante
         return
     settings, module, framework = (
         Settings.of(training),
-        backend.module("train.training"),
-        backend.framework_type(),
+        variant.module("train.training"),
+        variant.framework_type(),
     )
     origin.choose_seed(framework)
     tasks = call["config"]["model"].get("model_dict")
@@ -74,7 +74,7 @@ def constructing(backend: type[Trainer], stock: Any, call: dict[str, Any], wante
     sources = {
         task: source
         for task in (data if settings.data_order == "global" else ())
-        if (source := backend.source(data[task], origin.section(task, training=True)))
+        if (source := variant.setup.source(data[task], origin.section(task, training=True)))
     }
     origin.ordered = len(sources) == len(data)
     if counts_epochs(training):
@@ -84,11 +84,11 @@ def constructing(backend: type[Trainer], stock: Any, call: dict[str, Any], wante
         else:
             training = _with_epochs_in_units(training, batches)
         call["config"] = {**call["config"], "training": training}
-    with backend.constructing(origin), ExitStack() as stack:
+    with variant.setup.constructing(origin), ExitStack() as stack:
         if origin.validating:
-            stack.enter_context(backend.keeping_best(origin))
+            stack.enter_context(variant.setup.keeping_best(origin))
         for task, source in sources.items() if origin.ordered else ():
-            backend.order_statistics(data[task], source, origin)
+            variant.setup.order_statistics(data[task], source, origin)
         if settings.max_atoms is not None:
             # The statistics take several batches of a system at once, which would set the peak of memory.
             sample, size = module.make_stat_input, settings.max_atoms

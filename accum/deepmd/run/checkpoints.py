@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ... import Accumulator, ConfigError, Counters, NonFiniteError
-from .. import files
+from ...runs import files
 from ..internals import log
 from ..trainers import Trainer
 from ..trainers.frameworks import Framework
@@ -65,7 +65,7 @@ def resume_point(trainer: Trainer, step_unit: str) -> tuple[int, dict[str, Any]]
     path = trainer.origin.restart
     checkpoint = read(trainer.framework, path) if path else {}
     saved = own_part(checkpoint, path, step_unit)
-    return int(saved["position"]) if saved else trainer.stock_position(checkpoint), saved
+    return int(saved["position"]) if saved else trainer.saving.stock_position(checkpoint), saved
 
 
 def restore(acc: Accumulator, saved: dict[str, Any]) -> None:

@@ -65,7 +65,7 @@ class CutBatch:
             types = self._question.inputs["atype"]
             if "mask" in first and self._guess["mask"].shape == types.shape:
                 counts = types >= 0
-                for excluded in self._trainer.excluded_types(self._question.batch.task):
+                for excluded in self._trainer.compute.excluded_types(self._question.batch.task):
                     counts = counts & (types != excluded)
                 self._guess["mask"] = framework.like(counts, first["mask"])
         return self._guess

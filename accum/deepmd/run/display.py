@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from ... import Update
-from .. import files
+from ...runs import files
 from ..internals import log
 from ..trainers import Trainer
 from . import metrics
 from .driver import Driver
 from .feeds import Feed
-from .finite import Watch
-from .plan import Plan, Span
+from .finite import Culprits
+from .schedule import Schedule, Span
 
 
 class _Mean:
@@ -43,15 +43,15 @@ class Display:
         trainer: Trainer,
         driver: Driver,
         feed: Feed,
-        watch: Watch,
-        plan: Plan,
+        culprits: Culprits,
+        schedule: Schedule,
         start: int,
         stack: ExitStack,
     ) -> None:
         stock = trainer.stock
-        self._trainer, self._driver, self._settings = trainer, driver, plan.settings
-        self._feed, self._watch = feed, watch
-        self._timer = trainer.clock(start, plan.end)
+        self._trainer, self._driver, self._settings = trainer, driver, schedule.settings
+        self._feed, self._culprits = feed, culprits
+        self._timer = trainer.monitor.clock(start, schedule.end)
         self._averages = getattr(stock, "disp_avg", False)
         self._trained: dict[str, _Mean] = defaultdict(_Mean)  # since the last row
         self._board: Any = None
@@ -60,7 +60,7 @@ class Display:
                 self._file = open(stock.disp_file, "a")  # noqa: SIM115
             stack.callback(self._close)
         if trainer.rank == 0 and getattr(stock, "enable_tensorboard", False):
-            self._board = stack.enter_context(trainer.summary_writer())
+            self._board = stack.enter_context(trainer.monitor.summary_writer())
 
     def _close(self) -> None:
         with files.writing(self._file.name):
@@ -78,7 +78,7 @@ class Display:
     def gradients(self, span: Span, task: str, update: Update) -> None:
         """Call it while the clipped gradients are in place."""
         clip = self._settings.max_grad_norm
-        if not (clip and self._board_due(span)) or (norms := self._trainer.gradient_norms()) is None:
+        if not (clip and self._board_due(span)) or (norms := self._trainer.monitor.gradient_norms()) is None:
             return
         self._board.add_scalar(f"{task}/grad/total_norm", update.grad_norm, span.stop)
         norms = {name: norm * max(1.0, update.grad_norm / clip) for name, norm in norms.items()}
@@ -90,7 +90,7 @@ class Display:
 
     def window(self, span: Span, task: str, update: Update) -> None:
         """Show what is due after a window, whose last batch was of `task`. Every rank calls it."""
-        due, board_due, rate = self.due(span), self._board_due(span), self._trainer.rate(span.start)
+        due, board_due, rate = self.due(span), self._board_due(span), self._trainer.compute.rate(span.start)
         if not (due or board_due or self._averages):
             return  # and nothing is read from the device
         errors = self._errors(task, of_all_ranks=due or self._averages)
@@ -100,7 +100,7 @@ class Display:
         if due or self._averages:
             self._trained[task].add(errors)
         if due:
-            if self._trainer.displays_here:
+            if self._trainer.monitor.displays_here:
                 self._show(span.stop, rate)
             self._trained.clear()
 
@@ -126,8 +126,8 @@ class Display:
                     bad = math.isnan(sampled.get("rmse", 0.0))  # `nonfinite` meets it when it is trained on
                     self._trained[task].add(dict.fromkeys(sampled, math.inf) if bad else sampled)
                 for batch in self._feed.validation(task, turn):
-                    if self._watch.admits(batch, errors := self._driver.evaluate(batch, rate)):
-                        mean.add(errors, trainer.validation_weight(batch))
+                    if self._culprits.admits(batch, errors := self._driver.evaluate(batch, rate)):
+                        mean.add(errors, trainer.monitor.validation_weight(batch))
                 valid[task] = mean.errors() or {name: math.nan for name in errors if "l2_" not in name}
                 trained[task] = self._trained[task].errors() or dict.fromkeys(valid[task], math.nan)
         trainer.wrapper.train()
@@ -142,7 +142,7 @@ class Display:
         if trainer.stock.timing_in_training:
             log.info(self._timer.lap(position))
         with files.writing(self._file.name):
-            trainer.write_row(self._file, position, rate, trained, valid)
+            trainer.monitor.write_row(self._file, position, rate, trained, valid)
 
     def finish(self) -> None:
         if self._trainer.stock.timing_in_training and (average := self._timer.average()):

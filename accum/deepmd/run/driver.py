@@ -59,7 +59,7 @@ class Driver:
         self.packer = Packer(trainer, self.acc)
         shares = (settings.global_acc_freq or trainer.ranks) < trainer.ranks
         if shares or settings.max_atoms is not None or settings.weight == "frames":
-            trainer.pad_batches()
+            trainer.data.pad_batches()
 
     def advice(self, atoms: float | None, batches: int) -> str:
         """For the opening line, given the atoms in a typical batch and this rank's batches in a window."""
@@ -255,7 +255,7 @@ class Driver:
 
     def _loss(self, group: list[Weighed], weight: float) -> tuple[Any, list[Tensors]]:
         if len(group) == 1:
-            results = [self._trainer.forward(group[0].batch.copy(), self._rate)]
+            results = [self._trainer.compute.forward(group[0].batch.copy(), self._rate)]
         else:
             results = self.packer.losses([self._ask(each.batch) for each in group])
         factors = [each.factor * each.weight * each.batch.joins / weight for each in group]
@@ -291,7 +291,7 @@ class Driver:
             try:
                 if len(pieces := planner.cut(range(batch.frames), batch.width, self.limit.atoms)) == 1:
                     before(batch.frames, batch.width)
-                    errors = self._trainer.forward(batch.copy(), rate, learning=False)[1]
+                    errors = self._trainer.compute.forward(batch.copy(), rate, learning=False)[1]
                 else:
                     errors = CutBatch(
                         self._trainer, Question(self._trainer, batch, rate), pieces, before

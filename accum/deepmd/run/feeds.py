@@ -38,9 +38,9 @@ class StockFeed:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        for fault in self._trainer.loader_faults() if self._trainer.rank == 0 else ():
+        for fault in self._trainer.data.loader_faults() if self._trainer.rank == 0 else ():
             log.warning('accum: in stock\'s order of frames, %s. data_order "global" does not.', fault)
-        with without_races(), self._trainer.loading(self._even):
+        with without_races(), self._trainer.data.loading(self._even):
             yield
 
     def windows(self, numbers: Iterable[range]) -> Iterator[Window]:
@@ -48,7 +48,7 @@ class StockFeed:
         trainer = self._trainer
         for window in numbers:
             own = dealt(window, trainer.rank, trainer.ranks)
-            batches = [trainer.next_batch(trainer.draw_task()) for _ in own]
+            batches = [trainer.data.next_batch(trainer.data.draw_task()) for _ in own]
             yield Window.of(batches, batches[-1].task)
 
     def typical_atoms(self) -> float | None:
@@ -57,12 +57,12 @@ class StockFeed:
 
     def sample(self, task: str, turn: int) -> Batch | None:
         """A training batch that is not for an update. None if `min_pair_dist` has emptied it."""
-        return self._trainer.fetch(task, training=True)
+        return self._trainer.data.fetch(task, training=True)
 
     def validation(self, task: str, turn: int) -> Iterator[Batch]:
         """The batches for that display."""
-        count = self._trainer.validation_batches(task)
-        return filter(None, (self._trainer.fetch(task, training=False) for _ in range(count)))
+        count = self._trainer.data.validation_batches(task)
+        return filter(None, (self._trainer.data.fetch(task, training=False) for _ in range(count)))
 
 
 class _Hand(NamedTuple):
@@ -91,7 +91,7 @@ class GlobalFeed:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        self._trainer.stop_loaders()
+        self._trainer.data.stop_loaders()
         with without_races(), closing(self._reader):
             yield
 
@@ -123,7 +123,7 @@ class GlobalFeed:
         else:
             sizes = [planner.Size(len(pick.frames), max(f.atoms for f in pick.frames)) for pick in picks]
             hands = planner.deal(
-                sizes, trainer.ranks, not trainer.ragged, settings.noise_scale, settings.pack
+                sizes, trainer.ranks, not trainer.data.ragged, settings.noise_scale, settings.pack
             )
         own, shared = hands[trainer.rank], any(part.of > 1 for hand in hands for part in hand)
         return _Hand(own, [picks[part.batch] for part in own], picks[-1].task, shared)
@@ -151,7 +151,7 @@ class GlobalFeed:
 
     def _usable(self, number: int, pick: Pick, arrays: dict[str, object]) -> Batch:
         """A batch that loses all its frames is replaced, and no other batch moves."""
-        if batch := self._trainer.prepare(pick, arrays):
+        if batch := self._trainer.data.prepare(pick, arrays):
             return batch
         attempts = max(100, 2 * self._sources[pick.task].epoch)
         for turn in range(number * _SPARES, number * _SPARES + attempts):
@@ -163,7 +163,7 @@ class GlobalFeed:
         )
 
     def now(self, pick: Pick) -> Batch | None:
-        return self._trainer.prepare(pick, self._reader.read([pick])[0])
+        return self._trainer.data.prepare(pick, self._reader.read([pick])[0])
 
     def sample(self, task: str, turn: int) -> Batch | None:
         return self.now(self.pick(task, turn))
@@ -178,7 +178,7 @@ class GlobalFeed:
         return self._prepare(0, hand, self._reader.read(hand.picks))
 
     def validation(self, task: str, turn: int) -> Iterator[Batch]:
-        if not (count := self._trainer.validation_batches(task)):
+        if not (count := self._trainer.data.validation_batches(task)):
             return iter(())
         pending = self._validating
         for wanted in (turn, turn + 1):  # the next display's are read meanwhile
@@ -187,7 +187,7 @@ class GlobalFeed:
                 pending[task, wanted] = picks, self._reader.start(picks)
         picks, wait = pending[task, turn]
         self._validating = {key: read for key, read in pending.items() if key[0] != task or key[1] > turn}
-        return filter(None, map(self._trainer.prepare, picks, wait()))
+        return filter(None, map(self._trainer.data.prepare, picks, wait()))
 
 
 Feed = StockFeed | GlobalFeed
@@ -195,7 +195,7 @@ Feed = StockFeed | GlobalFeed
 
 def feed_for(trainer: Trainer, settings: Settings) -> Feed:
     if settings.data_order == "global":
-        if sources := trainer.sources():
+        if sources := trainer.data.sources():
             return GlobalFeed(trainer, settings, sources)
         log.warning("accum: the trainer has data loaders that accum does not know, so their order is kept.")
     return StockFeed(trainer, settings)

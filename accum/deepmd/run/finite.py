@@ -94,12 +94,12 @@ def check_start(trainer: Trainer) -> None:
     held = itertools.chain(trainer.inner.named_parameters(), trainer.inner.named_buffers())
     own = {name: value.to_local() if hasattr(value, "to_local") else value for name, value in held}
     if name := next(filter(None, trainer.framework.gather(first_bad(trainer.framework, own))), None):
-        sources = [source for (_, training), source in (trainer.sources() or {}).items() if training]
+        sources = [source for (_, training), source in (trainer.data.sources() or {}).items() if training]
         what = f"The model's {name} is not finite before training"
         raise bad_start(what, trainer.framework, sources, trainer.origin.seed)
 
 
-class Watch:
+class Culprits:
     """Names the frames behind what `nonfinite` skips, drops or stops for."""
 
     def __init__(self, trainer: Trainer, settings: Settings) -> None:

@@ -6,11 +6,11 @@ import glob
 import re
 from pathlib import Path
 
-from .. import files
+from ...runs import files
+from .. import curves
 from ..input.outputs import Outputs
-from ..internals import log
-from ..trainers.base import Origin
-from . import journal
+from ..internals import POINTER, log
+from ..trainers import Origin
 
 _ROW = re.compile(rb'\s*(\d+)\s|.*"position": (\d+)')
 
@@ -28,7 +28,7 @@ class Keeper:
         for prefix in outputs.prefixes:
             self._clear_checkpoints(prefix, own)
         if outputs.displays:
-            old, new = journal.find(outputs.curve), journal.path_for(outputs.curve)
+            old, new = curves.find_journal(outputs.curve), curves.journal_of(outputs.curve)
             if old not in (None, new) and self._position is not None:  # under the name that it once had
                 with files.replacing(new) as scratch:
                     scratch.write_bytes(old.read_bytes() if old else b"")
@@ -64,7 +64,7 @@ class Keeper:
         every = outputs.checkpoints(prefix)
         past = [path for number, path in every.items() if own is not None and number <= own]
         others = [path for path in every.values() if path not in past]
-        pointer = files.POINTER if prefix == outputs.prefix else None
+        pointer = POINTER if prefix == outputs.prefix else None
         if link.is_file() and not link.is_symlink():
             self._attic.copy(link) if past or self._is_source(link) else self._attic.move(link)
         # The same command must work again if it is killed before its first save.

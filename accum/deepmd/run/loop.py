@@ -10,25 +10,26 @@ from signal import Signals
 from typing import Any, NoReturn
 
 from ... import AccumError, Accumulator, ConfigError, Counters, NonFiniteError, Update
-from .. import files, signals
+from ...runs import files, signals
+from ...runs.journal import Journal
+from .. import curves
 from ..data.batch import Window
 from ..input.outputs import Outputs
 from ..input.settings import Settings, length_of
 from ..internals import log
-from ..trainers import Trainer, backend_of
+from ..trainers import Trainer, variant_of
 from . import checkpoints, finite, reporting
 from .display import Display
 from .driver import Driver
 from .feeds import feed_for
-from .journal import Journal
 from .keeping import Keeper
-from .plan import Plan, Span
+from .schedule import Schedule, Span
 from .stopping import Abandoned, Stopper
 
 
 def attach(stock: Any, acc_freq: Any, keys: dict[str, Any]) -> Accumulator:
     """`accum.deepmd.wrap`."""
-    trainer, keys = backend_of(stock)(stock), dict(keys)
+    trainer, keys = Trainer(stock, variant_of(stock)), dict(keys)
     settings = Settings.parse(acc_freq, keys.pop("gradient_max_norm", stock.gradient_max_norm), keys)
     asked = trainer.origin.training.get("acc_freq", 1)
     if asked not in (1, settings.acc_freq):
@@ -58,20 +59,22 @@ class Loop:
     def __init__(self, trainer: Trainer, settings: Settings) -> None:
         self.trainer, self.settings = trainer, settings
         self.position, saved = checkpoints.resume_point(trainer, settings.step_unit)
-        self.plan = Plan(settings, trainer.stock.num_steps, trainer.rank, trainer.ranks)
+        self.schedule = Schedule(settings, trainer.stock.num_steps, trainer.rank, trainer.ranks)
         trainer.origin.seed = int(saved.get("seed", trainer.origin.seed))
         trainer.origin.choose_seed(trainer.framework)  # the input's comes first
         self._saved = saved
-        self._batches = int(saved.get("batches", self.plan.batches_before(self.position)))
+        self._batches = int(saved.get("batches", self.schedule.batches_before(self.position)))
         """The number of the next batch, over all ranks."""
-        self._journal = Journal(trainer.stock.disp_file, settings.step_unit, settings.max_grad_norm)
+        self._journal = Journal(
+            curves.journal_of(Path(trainer.stock.disp_file)), settings.step_unit, settings.max_grad_norm
+        )
         self._driver = Driver(trainer, settings, self._after_update)
         self._show_gradients: Callable[[Update], None] = lambda _: None
         self.acc = self._driver.acc
-        self._stopper, self._watch = Stopper(trainer, self._driver), finite.Watch(trainer, settings)
+        self._stopper, self._culprits = Stopper(trainer, self._driver), finite.Culprits(trainer, settings)
         self._bias_due = False
         if not saved:
-            self.acc.load_state_dict(Counters(updates=self.plan.windows(0, 0, self.position)[0]))
+            self.acc.load_state_dict(Counters(updates=self.schedule.windows(0, 0, self.position)[0]))
         else:
             checkpoints.restore(self.acc, saved)
             self._driver.limit.restore(saved.get("max_atoms"))
@@ -83,30 +86,34 @@ class Loop:
         return counters.updates + counters.skipped
 
     def run(self) -> None:
-        trainer, stock, end = self.trainer, self.trainer.stock, self.plan.end
+        trainer, stock, end = self.trainer, self.trainer.stock, self.schedule.end
         self._feed = feed_for(trainer, self.settings)  # only now: a script may set a loader after `wrap`
-        windows = self.plan.windows(self.position, self._index, end)[0]
+        windows = self.schedule.windows(self.position, self._index, end)[0]
         self._bias_due = stock.change_bias_after_training and bool(windows or self._saved.get("bias_due"))
         with ExitStack() as stack:
-            stack.callback(trainer.close)
+            stack.callback(trainer.data.close)
             stack.enter_context(self._stopper.listening())
             stack.enter_context(reporting.engine_log())
             stack.enter_context(self._feed.reading())
             finite.check_start(trainer)  # also the point by which every rank has read its checkpoint
             self._keeper = self._announce()
-            stack.enter_context(trainer.updating())
-            stack.enter_context(trainer.saving_through(self._write_checkpoint))
-            display = Display(trainer, self._driver, self._feed, self._watch, self.plan, self.position, stack)
-            profile = stack.enter_context(trainer.profiling(windows))
+            stack.enter_context(trainer.compute.updating())
+            stack.enter_context(trainer.saving.saving_through(self._write_checkpoint))
+            display = Display(
+                trainer, self._driver, self._feed, self._culprits, self.schedule, self.position, stack
+            )
+            profile = stack.enter_context(trainer.monitor.profiling(windows))
             bar = reporting.progress(self._index + windows, self._index, "update", trainer.rank == 0)
             advance_bar = stack.enter_context(bar)
             note_frames = stack.enter_context(reporting.frame_record(trainer.rank))
             # A resumed run is one with the runs before it, whose updates count.
             updates = 0 if trainer.origin.resumed else self.acc.counters.updates
             trainer.wrapper.train()
-            for window in self._feed.windows(self.plan.numbers(self.position, self._index, self._batches)):
+            for window in self._feed.windows(
+                self.schedule.numbers(self.position, self._index, self._batches)
+            ):
                 profile()
-                span = self.plan.span(self.position, self._index)
+                span = self.schedule.span(self.position, self._index)
                 note_frames(span.start, window)
                 try:
                     self.train(span, window, display)
@@ -115,10 +122,10 @@ class Loop:
                     self._stop(", and the window after it was abandoned")
                 advance_bar()
                 if span.stop == end and self.acc.counters.updates == updates:
-                    raise self._watch.no_update(windows)
+                    raise self._culprits.no_update(windows)
                 self._between_windows(span, display)
             if self._bias_due:
-                trainer.change_bias()
+                trainer.saving.change_bias()
                 self._bias_due = False
                 self._save()
             elif end == 0 or (trainer.origin.resumed and not windows):  # a kill cut the last save short
@@ -130,11 +137,13 @@ class Loop:
         """Say what will be done, and make room for it."""
         trainer, stock, origin = self.trainer, self.trainer.stock, self.trainer.origin
         named = {"save_ckpt": stock.save_ckpt, "disp_file": stock.disp_file}
-        outputs = Outputs(type(trainer), {**origin.training, **named}, origin.validating)
+        outputs = Outputs(trainer.package, {**origin.training, **named}, origin.validating)
         keeper = Keeper(outputs, origin, self.position if stock.restart_training else None)
         if trainer.rank == 0:
-            line = reporting.startup_line(trainer, self.plan, self.position, self._index)
-            log.info(line + self._driver.advice(self._feed.typical_atoms(), self.plan.acc_freq(self._index)))
+            line = reporting.startup_line(trainer, self.schedule, self.position, self._index)
+            log.info(
+                line + self._driver.advice(self._feed.typical_atoms(), self.schedule.acc_freq(self._index))
+            )
             reporting.report_order(trainer, self._feed.fingerprint, self._saved, self.position, self._batches)
             reporting.warn_of_summed_losses(trainer, self.settings)
             with files.writing(outputs.folder):
@@ -143,39 +152,41 @@ class Loop:
         return keeper
 
     def _between_windows(self, span: Span, display: Display) -> None:
-        trainer, stopper, last = self.trainer, self._stopper, span.stop == self.plan.end
-        failed = (trainer.ranks == 1 or display.due(span)) and stopper.vote(bool(self._watch.failure))
+        trainer, stopper, last = self.trainer, self._stopper, span.stop == self.schedule.end
+        failed = (trainer.ranks == 1 or display.due(span)) and stopper.vote(bool(self._culprits.failure))
         stopping = bool(stopper.signal) and not last
-        validates = trainer.validates_fully(span.start, span.stop)
+        validates = trainer.monitor.validates_fully(span.start, span.stop)
         if stopping and validates:  # which may outlast the launcher's patience
             self._save(span.start)
-        trainer.validate_fully(span.start, span.stop, trainer.rate(span.start) * self.settings.lr_scale)
+        trainer.monitor.validate_fully(
+            span.start, span.stop, trainer.compute.rate(span.start) * self.settings.lr_scale
+        )
         if failed or stopping or last or span.crosses(trainer.stock.save_freq):
             self._save(span.start)
         if failed:
-            raise NonFiniteError(self._first(self._watch.failure))
+            raise NonFiniteError(self._first(self._culprits.failure))
         if stopping:
             self._stop()
 
     def train(self, span: Span, window: Window, display: Display) -> None:
         """One window, at the rate of its first position."""
-        trainer, rate = self.trainer, self.trainer.rate(span.start)
+        trainer, rate = self.trainer, self.trainer.compute.rate(span.start)
         self._show_gradients = lambda update: display.gradients(span, window.task, update)
-        trainer.set_rate(rate)
+        trainer.compute.set_rate(rate)
         try:
             with self._stopper.window():
                 update = self._driver.run(window, rate)
         except NonFiniteError as error:
-            raise self._watch.reworded(error, window, span.start) from None
-        self._watch.trained(window, update.applied)
-        self.position, self._batches = span.stop, self._batches + self.plan.total(span)
+            raise self._culprits.reworded(error, window, span.start) from None
+        self._culprits.trained(window, update.applied)
+        self.position, self._batches = span.stop, self._batches + self.schedule.total(span)
         self._journal.count(update)
         if trainer.rank == 0 and display.due(span):
             self._record(span, update)
         display.window(span, window.task, update)
 
     def _after_update(self, update: Update) -> None:
-        self.trainer.after_update()
+        self.trainer.compute.after_update()
         self._show_gradients(update)
 
     def _record(self, span: Span, update: Update) -> None:
@@ -199,7 +210,7 @@ class Loop:
             "seed": self.trainer.origin.seed,
             "data": self._feed.fingerprint,
             "bias_due": self._bias_due,
-            "done": length_of(self.trainer.origin.training) if self.position >= self.plan.end else "",
+            "done": length_of(self.trainer.origin.training) if self.position >= self.schedule.end else "",
             "counters": asdict(self.acc.counters),
             "state": self.acc.state_dict(),
         }
@@ -208,11 +219,13 @@ class Loop:
     def _save(self, rate_at: int | None = None) -> None:
         """`rate_at` is where the last window began, if that is known."""
         trainer, failure = self.trainer, ""
-        rate = trainer.rate(self.position - 1 if rate_at is None else rate_at) if self.position else 0.0
+        rate = (
+            trainer.compute.rate(self.position - 1 if rate_at is None else rate_at) if self.position else 0.0
+        )
         self._driver.limit.share()
         try:
             with self._stopper.saving():
-                trainer.save(self.position, rate * self.settings.lr_scale)
+                trainer.saving.save(self.position, rate * self.settings.lr_scale)
         except AccumError as error:
             if trainer.ranks == 1 or trainer.zero_stage:  # there the others may be in a collective
                 raise
@@ -227,7 +240,7 @@ class Loop:
         return next(filter(None, self.trainer.framework.gather(failure)), "")
 
     def _stop(self, note: str = "") -> NoReturn:
-        number, where = self._stopper.signal, f"{self.position} of {self.plan.end}{note}"
+        number, where = self._stopper.signal, f"{self.position} of {self.schedule.end}{note}"
         if self.trainer.rank == 0:
             log.warning("accum: stopped by %s at %s. Go on with --resume.", Signals(number).name, where)
         raise SystemExit(signals.exit_status(number))

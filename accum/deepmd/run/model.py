@@ -35,7 +35,7 @@ class _StandIn:
 
 def predict(trainer: Trainer, task: str, inputs: Tensors) -> Tensors:
     """The model's outputs that have a row for each frame."""
-    with trainer.predicting():
+    with trainer.compute.predicting():
         outputs = trainer.inner.model[task](**inputs)
     frames = inputs["atype"].shape[:1]
     return {name: value for name, value in outputs.items() if is_tensor(value) and value.shape[:1] == frames}
@@ -56,7 +56,7 @@ class Question:
         inner, task = self._trainer.inner, self.batch.task
         vars(inner)["model"] = {task: _StandIn(inner.model[task], answer)}  # hides the submodule of that name
         try:
-            return self._trainer.forward(self.batch.copy(), self._rate, learning=False)
+            return self._trainer.compute.forward(self.batch.copy(), self._rate, learning=False)
         finally:
             del vars(inner)["model"]
 

@@ -15,7 +15,7 @@ from ..data.batch import Batch
 from ..input.settings import Settings
 from ..internals import log
 from ..trainers import Trainer
-from .plan import Plan
+from .schedule import Schedule
 
 
 def _spread(low: int, high: int) -> str:
@@ -27,8 +27,8 @@ def _frames_in_a_batch(trainer: Trainer, ordered: bool) -> tuple[list[int], floa
 
     A system with fewer frames than `batch_size` gives smaller batches than the input says.
     """
-    if not (sources := trainer.sources()):
-        return trainer.batch_sizes(), None
+    if not (sources := trainer.data.sources()):
+        return trainer.data.batch_sizes(), None
     sizes, mean = [], 0.0
     chances = trainer.stock.model_prob if trainer.multi_task else [1.0]
     for task, chance in zip(trainer.tasks, chances, strict=True):
@@ -44,7 +44,7 @@ def _frames_in_a_batch(trainer: Trainer, ordered: bool) -> tuple[list[int], floa
 def warn_of_summed_losses(trainer: Trainer, settings: Settings) -> None:
     most = max(settings.global_acc_freq or settings.acc_freq, *settings.ramp.values(), 1)
     for task in trainer.tasks if settings.weight == "equal" and most > 1 else ():
-        if trainer.terms(task).sums:
+        if trainer.compute.terms(task).sums:
             log.warning(
                 'accum: the loss%s sums over frames, but "weight": "equal" averages the batches, so an '
                 'update is not that of one large batch. For that, set training.accum.weight to "frames".',
@@ -52,22 +52,22 @@ def warn_of_summed_losses(trainer: Trainer, settings: Settings) -> None:
             )
 
 
-def startup_line(trainer: Trainer, plan: Plan, position: int, index: int) -> str:
-    count, last_start = plan.windows(position, index, plan.end)
-    changes = [start for start in plan.settings.ramp if index < start < index + count]
-    totals = [plan.global_batches(i) for i in (index, *changes)]
+def startup_line(trainer: Trainer, schedule: Schedule, position: int, index: int) -> str:
+    count, last_start = schedule.windows(position, index, schedule.end)
+    changes = [start for start in schedule.settings.ramp if index < start < index + count]
+    totals = [schedule.global_batches(i) for i in (index, *changes)]
     if count == 1:  # it may be short
-        totals = [plan.total(plan.span(position, index))]
+        totals = [schedule.total(schedule.span(position, index))]
     batch = f"{_spread(min(totals), max(totals))} batch{'es' * (max(totals) > 1)}"
     batch += f" over {trainer.ranks} rank{'s' * (trainer.ranks > 1)}"
-    sizes, mean = _frames_in_a_batch(trainer, plan.settings.data_order == "global")
+    sizes, mean = _frames_in_a_batch(trainer, schedule.settings.data_order == "global")
     if sizes:
         batch = f"{_spread(min(totals) * min(sizes), max(totals) * max(sizes))} frames ({batch})"
     if mean and len(set(totals)) == 1 and mean < 0.99 * max(sizes):
         batch += f", on average {totals[0] * mean:.1f} frames"
     line = f"accum: effective batch {batch}, {count} updates"
     if count:
-        line += f", final rate {trainer.rate(last_start) * plan.settings.lr_scale:.2e}"
+        line += f", final rate {trainer.compute.rate(last_start) * schedule.settings.lr_scale:.2e}"
     return line + (f", going on after update {index}" if position else "")
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from ... import ConfigError
 from ..input.outputs import Outputs
 from ..input.settings import Settings, length_of
-from ..trainers import Trainer
+from ..trainers import Variant
 from . import checkpoints, finite
 
 _SOURCES = ("init_model", "restart", "finetune", "init_frz_model")
@@ -30,29 +30,29 @@ class Start:
     """The section `model`, if the input leaves that to a checkpoint."""
 
 
-def _file(backend: type[Trainer], flag: str, name: str) -> Path:
+def _file(variant: Variant, flag: str, name: str) -> Path:
     """Stock takes a prefix for these two flags."""
-    bare = flag in ("init_model", "restart") and not name.endswith((backend.suffix, ".pte", ".pt2"))
-    return Path(name + backend.suffix * bare)
+    bare = flag in ("init_model", "restart") and not name.endswith((variant.suffix, ".pte", ".pt2"))
+    return Path(name + variant.suffix * bare)
 
 
-def check_sources(backend: type[Trainer], flags: Mapping[str, Any], step_unit: str) -> None:
+def check_sources(variant: Variant, flags: Mapping[str, Any], step_unit: str) -> None:
     for flag in filter(flags.get, _SOURCES):
-        path, given = _file(backend, flag, flags[flag]), f"--{flag.replace('_', '-')} {flags[flag]}"
+        path, given = _file(variant, flag, flags[flag]), f"--{flag.replace('_', '-')} {flags[flag]}"
         if flag == "finetune" and path.suffix not in (".pt", ".pd", *_ARCHIVES):
             continue  # the name of a published model
         if not path.is_file():
             raise ConfigError(f"{given}: there is no such file. Check the path.")
         if path.suffix in _ARCHIVES and not zipfile.is_zipfile(path):
             raise ConfigError(f"{given}: the file is cut short, or is no frozen model. Copy it again.")
-        if path.suffix == backend.suffix:
-            checkpoint = checkpoints.read(backend.framework_type(), path)
+        if path.suffix == variant.suffix:
+            checkpoint = checkpoints.read(variant.framework_type(), path)
             if flag == "restart":
                 checkpoints.own_part(checkpoint, path, step_unit)
 
 
 def choose(
-    backend: type[Trainer], flags: Mapping[str, Any], content: dict[str, Any], resume: bool = False
+    variant: Variant, flags: Mapping[str, Any], content: dict[str, Any], resume: bool = False
 ) -> Start:
     """Writes nothing. `resume` is the flag, and `content` a checked input."""
     from deepmd.utils import argcheck
@@ -61,15 +61,15 @@ def choose(
     training = schema.normalize_value(content["training"], trim_pattern="_*")
     settings, outputs = (
         Settings.of(content["training"]),
-        Outputs(backend, training, content.get("validating")),
+        Outputs(variant, training, content.get("validating")),
     )
     start = Start()
     if flags.get("restart") and not resume:  # a checkpoint that is named by its number outranks the key
-        named = _file(backend, "restart", flags["restart"])
+        named = _file(variant, "restart", flags["restart"])
         resume = settings.resume and (named.is_symlink() or outputs.number_of(named) is None)
     else:
         resume = resume or settings.resume
-    if resume and (newest := _newest(backend, outputs, start.warnings)):
+    if resume and (newest := _newest(variant, outputs, start.warnings)):
         path, checkpoint = newest
         saved = checkpoints.own_part(checkpoint, path, settings.step_unit)
         start.resumed, start.flags = True, {**dict.fromkeys(_SOURCES), "restart": str(path)}
@@ -85,13 +85,13 @@ def choose(
             if flags.get(flag)
         ]
     else:
-        check_sources(backend, flags, settings.step_unit)
+        check_sources(variant, flags, settings.step_unit)
     outputs.check(flags)
     return start
 
 
-def _newest(backend: type[Trainer], outputs: Outputs, warnings: list[str]) -> tuple[Path, Any] | None:
-    framework, bare = backend.framework_type(), outputs.link(outputs.prefix)
+def _newest(variant: Variant, outputs: Outputs, warnings: list[str]) -> tuple[Path, Any] | None:
+    framework, bare = variant.framework_type(), outputs.link(outputs.prefix)
     paths = list(reversed(outputs.checkpoints(outputs.prefix).values()))
     if bare.is_file() and not bare.is_symlink():  # a copy of a run has a file for the link
         paths.append(bare)

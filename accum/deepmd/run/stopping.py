@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from .. import signals
+from ...runs import signals
 from ..internals import replaced
 from ..trainers import Trainer
 from .driver import Driver
@@ -100,7 +100,11 @@ class Stopper:
     def window(self) -> Iterator[None]:
         """Around `Driver.run`. It raises `Abandoned` on all ranks or none, before any weight moves."""
         trainer, acc = self._trainer, self._driver.acc
-        open_step, forward, scope = acc.micro_step, self._breakable()(trainer.forward), trainer.predicting
+        open_step, forward, scope = (
+            acc.micro_step,
+            self._breakable()(trainer.compute.forward),
+            trainer.compute.predicting,
+        )
 
         @contextmanager
         def micro_step(last: bool | None = None) -> Iterator[Any]:
@@ -118,7 +122,7 @@ class Stopper:
         try:
             with ExitStack() as stack:
                 stack.enter_context(replaced(self._driver, before_pass=self._before_pass))
-                stack.enter_context(replaced(trainer, forward=forward, predicting=predicting))
+                stack.enter_context(replaced(trainer.compute, forward=forward, predicting=predicting))
                 stack.enter_context(replaced(acc, micro_step=micro_step))
                 stack.enter_context(replaced(trainer.framework, gather=self._gate))
                 yield

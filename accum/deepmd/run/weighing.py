@@ -31,7 +31,9 @@ class Weighed(NamedTuple):
 
 def joins_windows(trainer: Trainer, settings: Settings) -> bool:
     """Whether `weight: "frames"` needs a real batch of all the frames, as a loss's terms are unknown."""
-    if settings.weight != "frames" or not any(trainer.terms(task).only_whole for task in trainer.tasks):
+    if settings.weight != "frames" or not any(
+        trainer.compute.terms(task).only_whole for task in trainer.tasks
+    ):
         return False
     for name, is_set in {
         'nonfinite: "drop"': settings.nonfinite == "drop",
@@ -75,7 +77,7 @@ def _atoms(trainer: Trainer, batches: Sequence[Batch]) -> list[int]:
     )
     parts = np.split(flat, np.cumsum([math.prod(each.shape) for each in types], dtype=int))
     return [
-        count_atoms(part, trainer.terms(batch.task), trainer.excluded_types(batch.task))
+        count_atoms(part, trainer.compute.terms(batch.task), trainer.compute.excluded_types(batch.task))
         for batch, part in zip(batches, parts, strict=False)
     ]
 
@@ -92,10 +94,10 @@ def by_frames(trainer: Trainer, batches: Sequence[Batch]) -> list[Weighed]:
     for batch, own in zip(batches, atoms, strict=True):
         all_frames, all_atoms = totals[2 * tasks.index(batch.task) :][:2]
         per_atom = own * all_frames / (all_atoms * batch.frames) if all_atoms else 1.0
-        terms, frames, batch = trainer.terms(batch.task), batch.frames / batch.joins, batch.copy()
+        terms, frames, batch = trainer.compute.terms(batch.task), batch.frames / batch.joins, batch.copy()
         for name, factor in terms.factors(per_atom, all_frames / frames).items():
             if name in batch.labels and factor != 1:
-                batch.labels[name] = trainer.scaled_flag(batch.labels[name], factor)
+                batch.labels[name] = trainer.compute.scaled_flag(batch.labels[name], factor)
         weighed.append(
             Weighed(batch, frames, frames * per_atom, all_frames / frames if terms.all_summed else 1.0)
         )

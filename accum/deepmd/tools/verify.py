@@ -25,7 +25,7 @@ from ..run import reporting, weighing
 from ..run.driver import Driver
 from ..run.feeds import GlobalFeed, feed_for
 from ..run.model import Question
-from ..run.plan import Plan
+from ..run.schedule import Schedule
 from ..trainers import Trainer
 from ..trainers.frameworks import Framework
 
@@ -84,8 +84,8 @@ class Verifier:
         self._gradient: NDArray[np.float64] = np.zeros(0)
         self._rate = float(trainer.stock.lr_schedule.start_lr)
         self._use(self._settings)
-        trainer.pad_batches()
-        trainer.set_rate(0.0)  # all passes see the same weights
+        trainer.data.pad_batches()
+        trainer.compute.set_rate(0.0)  # all passes see the same weights
         trainer.wrapper.train()
 
     def _use(self, settings: Settings) -> None:
@@ -112,7 +112,7 @@ class Verifier:
                 continue
             if batch.found not in teaches:
                 with self._driver.acc.paused():
-                    loss = self._trainer.forward(batch.cut(0, 1), 0.37 * self._rate)[0].item()
+                    loss = self._trainer.compute.forward(batch.cut(0, 1), 0.37 * self._rate)[0].item()
                 if not math.isfinite(loss):
                     raise ConfigError(
                         f"DeePMD-kit's own loss is not finite on frame {pick.frames[0].number} of "
@@ -134,7 +134,7 @@ class Verifier:
         if first.width == other.width or not weighing.can_join(first, other):
             return weighing.can_join(first, other)
         questions = [Question(self._trainer, batch, self._rate) for batch in (first, other)]
-        return self._trainer.terms(first.task).masked and self._driver.packer.pads(questions)
+        return self._trainer.compute.terms(first.task).masked and self._driver.packer.pads(questions)
 
     def _reference(self, picks: list[Pick]) -> list[Batch]:
         """The batches whose mean loss the recipe asks for: one of all the frames, if that is the same."""
@@ -157,7 +157,7 @@ class Verifier:
         """Plain backward passes, in which accum has no part."""
         with self._driver.acc.paused():
             for batch in batches:
-                (self._trainer.forward(batch.copy(), self._rate)[0] / len(batches)).backward()
+                (self._trainer.compute.forward(batch.copy(), self._rate)[0] / len(batches)).backward()
             self._keep_gradient()
 
     def _largest_that_fits(self, picks: list[Pick]) -> tuple[list[Pick], list[Batch], Cost]:
@@ -179,7 +179,7 @@ class Verifier:
             picks = halves if max(frames) > 1 else picks[: (len(picks) + 1) // 2]
 
     def _accumulate(self, window: Window) -> Update:
-        with self._trainer.updating():
+        with self._trainer.compute.updating():
             return self._driver.run(window, self._rate)
 
     def _run(self, picks: list[Pick], settings: Settings) -> tuple[Cost, int]:
@@ -192,7 +192,7 @@ class Verifier:
     def check(self, task: str) -> bool:
         trainer, settings = self._trainer, self._settings
         count = max(
-            Plan(settings, 1, 0, trainer.ranks).global_batches(index) for index in (0, *settings.ramp)
+            Schedule(settings, 1, 0, trainer.ranks).global_batches(index) for index in (0, *settings.ramp)
         )
         if count == trainer.ranks == 1 and settings.max_atoms is None:
             count = _DEFAULT_BATCHES

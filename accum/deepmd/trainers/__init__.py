@@ -1,4 +1,4 @@
-"""One class for each of DeePMD-kit's trainers, which holds all that accum knows of it."""
+"""All that accum knows of DeePMD-kit's trainers: a file for each job, and one for each variant."""
 
 from __future__ import annotations
 
@@ -6,22 +6,24 @@ from typing import Any
 
 from ... import ConfigError
 from ..internals import installed_release
-from .base import Trainer
-from .older import OlderPd, OlderPt, OlderPtExpt
-from .pd import Pd
-from .pt import Pt
-from .pt_expt import PtExpt
+from .base import Trainer, Variant
+from .older import OLDER_PD, OLDER_PT, OLDER_PT_EXPT
+from .origin import Origin, origin_of
+from .pd import PD
+from .pt import PT
+from .pt_expt import PT_EXPT
+from .view import Package
 
-__all__ = ["BACKENDS", "Trainer", "backend_of"]
+__all__ = ["VARIANTS", "Origin", "Package", "Trainer", "Variant", "origin_of", "variant_of"]
 
-BACKENDS: dict[str, type[Trainer]] = {"pytorch": Pt, "paddle": Pd, "pytorch-exportable": PtExpt}
+VARIANTS = {"pytorch": PT, "paddle": PD, "pytorch-exportable": PT_EXPT}
 if installed_release()[:2] == (3, 1):
-    BACKENDS = {"pytorch": OlderPt, "paddle": OlderPd, "pytorch-exportable": OlderPtExpt}
+    VARIANTS = {"pytorch": OLDER_PT, "paddle": OLDER_PD, "pytorch-exportable": OLDER_PT_EXPT}
 
 
-def backend_of(stock: Any) -> type[Trainer]:
+def variant_of(stock: Any) -> Variant:
     for cls in type(stock).__mro__:
-        for backend in BACKENDS.values():
-            if cls.__module__.startswith(f"deepmd.{backend.name}."):
-                return backend
+        for variant in VARIANTS.values():
+            if cls.__module__.startswith(f"deepmd.{variant.name}."):
+                return variant
     raise ConfigError(f"trainer is a {type(stock).__name__}; pass the Trainer of deepmd.pt, .pd or .pt_expt.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 from contextlib import nullcontext
 
@@ -9,10 +10,14 @@ from ... import ConfigError
 from ..data.batch import Batch
 from ..data.terms import Terms
 from ..internals import TESTED_VERSIONS
-from .base import Clock, Origin, Scope, Trainer
-from .pd import Pd
-from .pt import Pt
-from .pt_expt import PtExpt
+from .base import NEEDS
+from .data import Data
+from .monitor import Clock
+from .origin import Origin
+from .pd import PD, PdMonitor, PdSetup
+from .pt import PT, PtCompute, PtData, PtMonitor, PtSaving, PtSetup
+from .pt_expt import PT_EXPT, PtExptSetup
+from .view import Scope
 
 
 def _clock(start: int, end: int) -> Clock:
@@ -29,51 +34,48 @@ def _clock(start: int, end: int) -> Clock:
     return Clock(lap, lambda: None)
 
 
-class OlderPd(Pd):
-    @classmethod
-    def is_database(cls, path: str) -> bool:
+class OlderPdSetup(PdSetup):
+    def is_database(self, path: str) -> bool:
         return False
 
+
+class OlderPdMonitor(PdMonitor):
     def clock(self, start: int, end: int) -> Clock:
         return _clock(start, end)
 
 
-class OlderPt(Pt):
-    writer = "save_model"
-    needs = Trainer.needs + (
-        " zero_stage opt_type training_dataloader validation_dataloader valid_numb_batch get_sample_func"
-        " disp_avg print_header print_on_training lcurve_should_print_header enable_tensorboard"
-        " tensorboard_freq tensorboard_log_dir enable_profiler profiling profiling_file max_ckpt_keep"
-    )
-
-    @classmethod
-    def is_database(cls, path: str) -> bool:
+class OlderPtSetup(PtSetup):
+    def is_database(self, path: str) -> bool:
         return False
 
-    @classmethod
-    def keeping_best(cls, origin: Origin) -> Scope:
+    def keeping_best(self, origin: Origin) -> Scope:
         return nullcontext()
 
-    @classmethod
-    def terms_of(cls, kind: str, loss_func: str | None, label: str = "") -> Terms:
-        """Its energy loss counts padding among the atoms."""
-        terms = super().terms_of(kind, loss_func, label)
-        return terms._replace(masked=False) if kind in ("ener", "ener_hess") else terms
 
-    def _zero_stage(self) -> int:
-        return self.stock.zero_stage
-
+class OlderPtData(PtData):
     def next_batch(self, task: str) -> Batch:
-        return Trainer.next_batch(self, task)
+        return Data.next_batch(self, task)
 
     def loading(self, even: bool) -> Scope:
         return nullcontext()  # it filters no frames
 
-    def clock(self, start: int, end: int) -> Clock:
-        return _clock(start, end)
+    def close(self) -> None:
+        return
+
+
+class OlderPtCompute(PtCompute):
+    def terms_of(self, kind: str, loss_func: str | None, label: str = "") -> Terms:
+        """Its energy loss counts padding among the atoms."""
+        terms = super().terms_of(kind, loss_func, label)
+        return terms._replace(masked=False) if kind in ("ener", "ener_hess") else terms
 
     def after_update(self) -> None:
         return
+
+
+class OlderPtMonitor(PtMonitor):
+    def clock(self, start: int, end: int) -> Clock:
+        return _clock(start, end)
 
     def validates_fully(self, start: int, stop: int) -> bool:
         return False
@@ -81,17 +83,35 @@ class OlderPt(Pt):
     def validate_fully(self, start: int, stop: int, rate: float) -> None:
         return
 
+
+class OlderPtSaving(PtSaving):
     def save(self, position: int, rate: float) -> None:
         self._save_model(position, rate)
 
-    def close(self) -> None:
-        return
 
-
-class OlderPtExpt(PtExpt):
-    @classmethod
-    def check_installed(cls) -> None:
+class OlderPtExptSetup(PtExptSetup):
+    def check_installed(self) -> None:
         raise ConfigError(
             f"--pt-expt needs DeePMD-kit {TESTED_VERSIONS[-1]}. Use --pt, or: pip install "
             f"deepmd-kit=={TESTED_VERSIONS[-1]}"
         )
+
+
+OLDER_PD = dataclasses.replace(PD, setup_type=OlderPdSetup, monitor=OlderPdMonitor)
+OLDER_PT = dataclasses.replace(
+    PT,
+    needs=NEEDS
+    + (
+        " zero_stage opt_type training_dataloader validation_dataloader valid_numb_batch get_sample_func"
+        " disp_avg print_header print_on_training lcurve_should_print_header enable_tensorboard"
+        " tensorboard_freq tensorboard_log_dir enable_profiler profiling profiling_file max_ckpt_keep"
+    ),
+    writer="save_model",
+    zero_stage=lambda stock: stock.zero_stage,
+    setup_type=OlderPtSetup,
+    data=OlderPtData,
+    compute=OlderPtCompute,
+    monitor=OlderPtMonitor,
+    saving=OlderPtSaving,
+)
+OLDER_PT_EXPT = dataclasses.replace(PT_EXPT, setup_type=OlderPtExptSetup)

@@ -12,8 +12,15 @@ from ..data.batch import Batch
 from ..data.terms import Terms
 from ..internals import log, replaced
 from . import prefetch
-from .base import Origin, Scope, Trainer
+from .base import NEEDS, Variant
+from .compute import Compute
+from .data import Data
 from .frameworks import Paddle
+from .monitor import Monitor
+from .origin import Origin
+from .saving import Saving
+from .setup import Setup
+from .view import Scope
 
 _INSTALL = (
     "--pd needs Paddle 3. For the CPU: pip install paddlepaddle --upgrade. Its GPU builds come from Paddle's "
@@ -21,19 +28,8 @@ _INSTALL = (
 )
 
 
-class Pd(Trainer):
-    name, title, suffix, framework_type = "pd", "Paddle", ".pd", Paddle
-    input_module, ranks_variable, writer = "deepmd.pd.entrypoints.main", "PADDLE_TRAINERS_NUM", "save_model"
-    stock_acc_freq = "sums the gradients of training.acc_freq batches, and runs only part of the schedule"
-    lacks = ("enable_ema", "zero_stage", "save_dir")
-    needs = Trainer.needs + (
-        " scheduler training_dataloader validation_dataloader valid_numb_batch get_sample_func print_header"
-        " print_on_training lcurve_should_print_header enable_tensorboard tensorboard_freq"
-        " tensorboard_log_dir enable_profiler profiling max_ckpt_keep"
-    )
-
-    @classmethod
-    def check_installed(cls) -> None:
+class PdSetup(Setup):
+    def check_installed(self) -> None:
         if importlib.util.find_spec("paddle") is None:
             raise ConfigError(f"paddle is not installed. {_INSTALL}")
         from paddle import __version__
@@ -41,62 +37,67 @@ class Pd(Trainer):
         if __version__.startswith(("1.", "2.")):  # a build from source calls itself 0.0.0
             raise ConfigError(f"Paddle {__version__} is installed, but {_INSTALL}")
 
-    @classmethod
     @contextmanager
-    def command(cls) -> Iterator[None]:
+    def command(self) -> Iterator[None]:
         """Stock opens the systems with its cores divided by all ranks, which can be no thread at all."""
-        loaders = cls.module("utils.dataloader")
+        loaders = self.package.module("utils.dataloader")
         pool = loaders.Pool
         with prefetch.stopped_afterwards(), replaced(loaders, Pool=lambda threads: pool(max(1, threads))):
             yield
 
-    @classmethod
-    def constructing(cls, origin: Origin) -> Scope:
+    def constructing(self, origin: Origin) -> Scope:
         """Stock's constructor calls `iter` on its loaders, which starts threads that draw and read frames.
 
         Its workers would wait for ever, for the threads of each system's loader, which a fork leaves behind.
         """
-        training = cls.module("train.training")
+        training = self.package.module("train.training")
         if origin.ordered:
             return replaced(training, iter=lambda _: [])
         if training.NUM_WORKERS:
             log.warning("accum: NUM_WORKERS is not used, since stock's Paddle loader hangs with workers.")
         return replaced(training, NUM_WORKERS=0)
 
-    @classmethod
-    def terms_of(cls, kind: str, loss_func: str | None, label: str = "") -> Terms:
-        if kind not in ("ener", "ener_hess"):
-            return super().terms_of(kind, loss_func, label)
-        per_atom = ("find_force", "find_atom_ener", "find_atom_pref")
-        return Terms(per_atom, summed=("find_energy",) if loss_func == "mae" else (), masked=False)
 
+class PdData(Data):
     def _data(self, task: str, training: bool) -> Any:
         name = "training_data" if training else "validation_data"
-        if (batches := self.of_task(name, task)) is None:
+        if (batches := self.view.of_task(name, task)) is None:
             return None
-        stocks = isinstance(batches, self.module("utils.dataloader").BufferedIterator)
-        return stocks and self.of_task(f"{name}loader", task).dataset
+        stocks = isinstance(batches, self.view.package.module("utils.dataloader").BufferedIterator)
+        return stocks and self.view.of_task(f"{name}loader", task).dataset
 
     def stop_loaders(self) -> None:
-        every = [self._data(task, training) for task in self.tasks for training in (True, False)]
+        every = [self._data(task, training) for task in self.view.tasks for training in (True, False)]
         prefetch.stop_readers_of(
             [each for data in every if data is not None for each in (data, *data.systems)]
         )
 
     def loader_faults(self) -> list[str]:
-        return ["a rank repeats one shard of the frames, never shuffled"] if self.ranks > 1 else []
+        return ["a rank repeats one shard of the frames, never shuffled"] if self.view.ranks > 1 else []
+
+
+class PdCompute(Compute):
+    def terms_of(self, kind: str, loss_func: str | None, label: str = "") -> Terms:
+        if kind not in ("ener", "ener_hess"):
+            return super().terms_of(kind, loss_func, label)
+        per_atom = ("find_force", "find_atom_ener", "find_atom_pref")
+        return Terms(per_atom, summed=("find_energy",) if loss_func == "mae" else (), masked=False)
 
     def terms(self, task: str) -> Terms:
         terms = super().terms(task)
-        return terms if getattr(self.of_task("loss", task), "has_e", False) else terms._replace(summed=())
+        return (
+            terms if getattr(self.view.of_task("loss", task), "has_e", False) else terms._replace(summed=())
+        )
 
     def set_rate(self, rate: float) -> None:
         self.stock.scheduler.last_lr = rate
 
     def forward(self, batch: Batch, rate: Any, learning: bool = True) -> tuple[Any, dict[str, Any]]:
-        rate = self.framework.lib.full([], rate, self.module("utils.env").DEFAULT_PRECISION)
+        rate = self.view.framework.lib.full([], rate, self.view.package.module("utils.env").DEFAULT_PRECISION)
         return super().forward(batch, rate, learning)
 
+
+class PdMonitor(Monitor):
     def validation_weight(self, batch: Batch) -> int:
         return batch.width
 
@@ -118,5 +119,32 @@ class Pd(Trainer):
         yield lambda: None
         core.nvprof_stop()
 
+
+class PdSaving(Saving):
     def save(self, position: int, rate: float) -> None:
         self._save_model(position, rate)
+
+
+PD = Variant(
+    name="pd",
+    input_module="deepmd.pd.entrypoints.main",
+    needs=NEEDS
+    + (
+        " scheduler training_dataloader validation_dataloader valid_numb_batch get_sample_func print_header"
+        " print_on_training lcurve_should_print_header enable_tensorboard tensorboard_freq"
+        " tensorboard_log_dir enable_profiler profiling max_ckpt_keep"
+    ),
+    title="Paddle",
+    suffix=".pd",
+    framework_type=Paddle,
+    ranks_variable="PADDLE_TRAINERS_NUM",
+    writer="save_model",
+    zero_stage=lambda _: 0,
+    stock_acc_freq="sums the gradients of training.acc_freq batches, and runs only part of the schedule",
+    lacks=("enable_ema", "zero_stage", "save_dir"),
+    setup_type=PdSetup,
+    data=PdData,
+    compute=PdCompute,
+    monitor=PdMonitor,
+    saving=PdSaving,
+)

@@ -6,13 +6,17 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
-from .. import files
+from ...runs import files
 from ..data.batch import Batch
 from ..data.database import Database
 from ..data.order import Source
 from ..internals import log, replaced
-from .base import Origin, Scope
-from .pytorch import TorchTrainer
+from .base import Variant
+from .data import Data
+from .origin import Origin
+from .pytorch import TORCH_NEEDS, TorchCompute, TorchMonitor, TorchSetup, device_of
+from .saving import Saving
+from .view import Scope
 
 
 class _Flag:
@@ -39,19 +43,9 @@ class _Flag:
         return float(prefactor * self.label) * self.factor
 
 
-class Pt(TorchTrainer):
-    name, input_module = "pt", "deepmd.pt.entrypoints.main"
-    needs = TorchTrainer.needs + (
-        " opt_type training_dataloader validation_dataloader valid_numb_batch _next_training_batch"
-        " has_min_pair_filter get_sample_func disp_avg print_header print_on_training"
-        " lcurve_should_print_header enable_tensorboard tensorboard_freq tensorboard_log_dir enable_profiler"
-        " profiling profiling_file ckpt_store ema_ckpt_store save_model save_ema_model save_model_merged"
-        " save_ema_model_merged _lora_enabled _close_lmdb_loaders"
-    )
-
-    @classmethod
+class PtSetup(TorchSetup):
     @contextmanager
-    def constructing(cls, origin: Origin) -> Iterator[None]:
+    def constructing(self, origin: Origin) -> Iterator[None]:
         """On several ranks stock names a CUDA device, even on the CPU."""
         import torch
 
@@ -59,35 +53,36 @@ class Pt(TorchTrainer):
             return torch.nn.parallel.DistributedDataParallel(model, **options)
 
         with super().constructing(origin), ExitStack() as stack:
-            if cls.device().type == "cpu":
+            if device_of(self.package).type == "cpu":
                 stack.enter_context(replaced(torch.cuda, set_device=lambda _: None))
-                stack.enter_context(replaced(cls.module("train.training"), DDP=cpu_ddp))
+                stack.enter_context(replaced(self.package.module("train.training"), DDP=cpu_ddp))
             yield
 
-    @classmethod
-    def source(cls, data: Any, section: Mapping[str, Any]) -> Source | None:
+    def source(self, data: Any, section: Mapping[str, Any]) -> Source | None:
         return (
             Database(data._reader, section) if hasattr(data, "lmdb_path") else super().source(data, section)
         )
 
+
+class PtData(Data):
     def _data(self, task: str, training: bool) -> Any:
         name = "training_data" if training else "validation_data"
-        if (batches := self.of_task(name, task)) is None:
+        if (batches := self.view.of_task(name, task)) is None:
             return None
         return (
             getattr(batches, "__name__", "") == "cycle_iterator"
-            and self.of_task(f"{name}loader", task).dataset
+            and self.view.of_task(f"{name}loader", task).dataset
         )
 
     def loader_faults(self) -> list[str]:
-        loaders = [self.of_task("training_dataloader", task) for task in self.tasks]
+        loaders = [self.view.of_task("training_dataloader", task) for task in self.view.tasks]
         workers = [loader.num_workers for loader in loaders if hasattr(loader, "num_workers")]  # not LMDB
         faults = {
             "each loader worker walks the frames by itself, so a window repeats frames": max(
                 workers, default=0
             )
             > 1,
-            "a rank repeats one shard of the frames, in one order": workers and self.ranks > 1,
+            "a rank repeats one shard of the frames, in one order": workers and self.view.ranks > 1,
         }
         return [fault for fault, holds in faults.items() if holds]
 
@@ -98,26 +93,33 @@ class Pt(TorchTrainer):
         """If the ranks cannot vote on each batch, each skips its own bad ones."""
         return nullcontext() if even else replaced(self.stock, has_min_pair_filter=False)
 
+    def close(self) -> None:
+        self.stock._close_lmdb_loaders()
+
+
+class PtCompute(TorchCompute):
     def scaled_flag(self, label: Any, factor: float) -> Any:
         return _Flag(label, factor)
 
     def updating(self) -> Scope:
         """Stock's scope, for optimizers that make tensors without naming a device."""
-        step, device = self.optimizer.step, self.device()
+        step, device = self.view.optimizer.step, device_of(self.view.package)
 
         def step_on_device(*args: Any, **kwargs: Any) -> Any:
             with device:
                 return step(*args, **kwargs)
 
-        return replaced(self.optimizer, step=step_on_device)
+        return replaced(self.view.optimizer, step=step_on_device)
 
+
+class PtMonitor(TorchMonitor):
     def summary_writer(self) -> Any:
         from torch.utils.tensorboard import SummaryWriter
 
         return SummaryWriter(self.stock.tensorboard_log_dir)
 
     def gradient_norms(self) -> dict[str, float]:
-        named = self.wrapper.named_parameters() if self.zero_stage < 2 else ()
+        named = self.view.wrapper.named_parameters() if self.view.zero_stage < 2 else ()
         return {name: p.grad.norm().item() for name, p in named if p.grad is not None}
 
     @contextmanager
@@ -147,20 +149,38 @@ class Pt(TorchTrainer):
                 save = getattr(stock, f"save_{kind}{ending}")
                 validator.run(step_id=position - 1, display_step=position, lr=rate, save_checkpoint=save)
 
+
+class PtSaving(Saving):
     def save(self, position: int, rate: float) -> None:
         stock = self.stock
         stores = {"model": stock.ckpt_store} | (
             {"ema_model": stock.ema_ckpt_store} if stock.model_ema else {}
         )
-        for kind, store in stores.items() if self.rank == 0 or self.zero_stage else ():
+        for kind, store in stores.items() if self.view.rank == 0 or self.view.zero_stage else ():
             path = store.path_for(position)
             setattr(stock, f"latest_{kind}", path)
             with replaced(store, prune=lambda _: None):  # not yet: the link may name what it deletes
                 getattr(stock, f"save_{kind}")(path, lr=rate, step=max(position - 1, 0))
-            if self.rank == 0:
+            if self.view.rank == 0:
                 files.publish(path, store.prefix, store.pointer_file)
                 store.prune(path)
                 log.info("Saved model to %s", path)
 
-    def close(self) -> None:
-        self.stock._close_lmdb_loaders()
+
+PT = Variant(
+    name="pt",
+    input_module="deepmd.pt.entrypoints.main",
+    needs=TORCH_NEEDS
+    + (
+        " opt_type training_dataloader validation_dataloader valid_numb_batch _next_training_batch"
+        " has_min_pair_filter get_sample_func disp_avg print_header print_on_training"
+        " lcurve_should_print_header enable_tensorboard tensorboard_freq tensorboard_log_dir enable_profiler"
+        " profiling profiling_file ckpt_store ema_ckpt_store save_model save_ema_model save_model_merged"
+        " save_ema_model_merged _lora_enabled _close_lmdb_loaders"
+    ),
+    setup_type=PtSetup,
+    data=PtData,
+    compute=PtCompute,
+    monitor=PtMonitor,
+    saving=PtSaving,
+)

@@ -9,34 +9,30 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import IO, Any
 
-from .. import files
+from ...runs import files
 from ..data.batch import Batch
 from ..data.database import Database
 from ..data.order import Order, Pick, Source
 from ..data.systems import FlatSystems
 from ..internals import replaced
-from .base import Errors, Origin, Scope
-from .pytorch import TorchTrainer
+from .base import Variant
+from .data import Data
+from .monitor import Errors
+from .origin import Origin
+from .pytorch import TORCH_NEEDS, TorchCompute, TorchMonitor, TorchSetup
+from .saving import Saving
+from .view import Scope
 
 
-class PtExpt(TorchTrainer):
-    name, input_module = "pt_expt", "deepmd.dpmodel.train.entrypoint"
-    needs = TorchTrainer.needs + (
-        " training_data_by_task validation_data_by_task valid_numb_batch_by_task lcurve_writer"
-        " run_full_validation save_checkpoint _change_bias_after_training _close_data_systems"
-        " ckpt_store ema_ckpt_store"
-    )
-
-    @classmethod
-    def source(cls, data: Any, section: Mapping[str, Any]) -> Source | None:
+class PtExptSetup(TorchSetup):
+    def source(self, data: Any, section: Mapping[str, Any]) -> Source | None:
         from deepmd.utils.data_system import DeepmdDataSystem
 
         if type(data) is DeepmdDataSystem:
             return FlatSystems(data, section)
         return Database(data._reader, section) if hasattr(data, "use_ragged_batches") else None
 
-    @classmethod
-    def order_statistics(cls, data: Any, source: Source, origin: Origin) -> None:
+    def order_statistics(self, data: Any, source: Source, origin: Origin) -> None:
         """Stock would draw their frames with a generator that this trainer never seeds."""
         if not isinstance(source, FlatSystems):
             return
@@ -44,6 +40,8 @@ class PtExpt(TorchTrainer):
         turns = [itertools.count() for _ in source.decks]
         data.get_stat_batch = lambda deck: source.read(order().of_deck("", deck, next(turns[deck])))
 
+
+class PtExptData(Data):
     def _data(self, task: str, training: bool) -> Any:
         return (self.stock.training_data_by_task if training else self.stock.validation_data_by_task)[task]
 
@@ -55,7 +53,9 @@ class PtExpt(TorchTrainer):
 
     def loader_faults(self) -> list[str]:
         systems = any(hasattr(data, "data_systems") for data in self.stock.training_data_by_task.values())
-        return ["the ranks draw independently, so a window repeats frames"] * (systems and self.ranks > 1)
+        return ["the ranks draw independently, so a window repeats frames"] * (
+            systems and self.view.ranks > 1
+        )
 
     def pad_batches(self) -> None:
         for data in (
@@ -70,28 +70,35 @@ class PtExpt(TorchTrainer):
         readers = [getattr(data, "_reader", None) for data in self.stock.training_data_by_task.values()]
         return any(getattr(reader, "ragged_batches", False) for reader in readers)
 
-    def predicting(self) -> Scope:
-        return self.inner.matmul_precision.applied(training=self.inner.training)
-
     def batch_sizes(self) -> list[int]:
         every = self.stock.training_data_by_task.values()
         return [int(size) for data in every for size in getattr(data, "batch_size", ())]
 
-    @property
-    def displays_here(self) -> bool:
-        return self.rank == 0
-
     def validation_batches(self, task: str) -> int:
-        if self.stock.validation_data_by_task[task] is None or self.zero_stage >= 2:
+        if self.stock.validation_data_by_task[task] is None or self.view.zero_stage >= 2:
             return 0  # rank 0 cannot run sharded weights alone
         return self.stock.valid_numb_batch_by_task[task]
 
+    def close(self) -> None:
+        self.stock._close_data_systems()
+
+
+class PtExptCompute(TorchCompute):
+    def predicting(self) -> Scope:
+        return self.view.inner.matmul_precision.applied(training=self.view.inner.training)
+
+
+class PtExptMonitor(TorchMonitor):
+    @property
+    def displays_here(self) -> bool:
+        return self.view.rank == 0
+
     def write_row(self, file: IO[str], position: int, rate: float, trained: Errors, valid: Errors) -> None:
-        writer, first = self.stock.lcurve_writer, self.tasks[0]
-        writer.task_keys = self.tasks
+        writer, first = self.stock.lcurve_writer, self.view.tasks[0]
+        writer.task_keys = self.view.tasks
         columns = {
-            "train_results": trained if len(self.tasks) > 1 else trained[first],
-            "valid_results": valid if len(self.tasks) > 1 else valid[first] or None,
+            "train_results": trained if len(self.view.tasks) > 1 else trained[first],
+            "valid_results": valid if len(self.view.tasks) > 1 else valid[first] or None,
         }
         if file.tell() == 0:
             writer.write_header(file, **columns)
@@ -100,6 +107,8 @@ class PtExpt(TorchTrainer):
     def _run_validators(self, position: int, rate: float) -> None:
         self.stock.run_full_validation(step=position - 1, display_step=position, learning_rate=rate)
 
+
+class PtExptSaving(Saving):
     def stock_position(self, checkpoint: dict[str, Any]) -> int:
         return self.stock.start_step
 
@@ -108,11 +117,25 @@ class PtExpt(TorchTrainer):
             for store in (self.stock.ckpt_store, self.stock.ema_ckpt_store):
                 publish = functools.partial(files.publish, prefix=store.prefix, pointer=store.pointer_file)
                 stack.enter_context(replaced(store, publish=publish))
-            if self.rank == 0 or self.zero_stage:
+            if self.view.rank == 0 or self.view.zero_stage:
                 self.stock.save_checkpoint(position)
 
     def change_bias(self) -> None:
         self.stock._change_bias_after_training()
 
-    def close(self) -> None:
-        self.stock._close_data_systems()
+
+PT_EXPT = Variant(
+    name="pt_expt",
+    input_module="deepmd.dpmodel.train.entrypoint",
+    needs=TORCH_NEEDS
+    + (
+        " training_data_by_task validation_data_by_task valid_numb_batch_by_task lcurve_writer"
+        " run_full_validation save_checkpoint _change_bias_after_training _close_data_systems"
+        " ckpt_store ema_ckpt_store"
+    ),
+    setup_type=PtExptSetup,
+    data=PtExptData,
+    compute=PtExptCompute,
+    monitor=PtExptMonitor,
+    saving=PtExptSaving,
+)

@@ -5,41 +5,41 @@ from __future__ import annotations
 import dataclasses
 import importlib.util
 import os
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from ... import ConfigError
 from ..internals import replaced
-from .base import Origin, Scope, Trainer
-from .frameworks import Torch
+from .base import NEEDS
+from .compute import Compute
+from .monitor import Monitor
+from .origin import Origin
+from .setup import Setup
+from .view import Package, Scope
+
+TORCH_NEEDS = NEEDS + " sharding model_ema full_validator ema_full_validator"
 
 
-class TorchTrainer(Trainer):
-    title, suffix, framework_type = "PyTorch", ".pt", Torch
-    ranks_variable, writer = "WORLD_SIZE", "_write_checkpoint"
-    needs = Trainer.needs + " sharding model_ema full_validator ema_full_validator"
+def device_of(package: Package) -> Any:
+    return package.module("utils.env").DEVICE
 
-    @classmethod
-    def check_installed(cls) -> None:
+
+class TorchSetup(Setup):
+    def check_installed(self) -> None:
         if importlib.util.find_spec("torch") is None:
             raise ConfigError('torch is not installed. Install it with: pip install "deepmd-kit[torch]"')
 
-    @classmethod
-    def device(cls) -> Any:
-        return cls.module("utils.env").DEVICE
-
-    @classmethod
     @contextmanager
-    def command(cls) -> Iterator[None]:
+    def command(self) -> Iterator[None]:
         """Stock asks for NCCL under torchrun, even on the CPU. Give it gloo there."""
         if "LOCAL_RANK" not in os.environ:
             yield
             return
         import torch.distributed as dist
 
-        start, on_cpu = dist.init_process_group, cls.device().type == "cpu"
+        start, on_cpu = dist.init_process_group, device_of(self.package).type == "cpu"
         try:
             with replaced(dist, init_process_group=(lambda **_: start("gloo")) if on_cpu else start):
                 yield
@@ -48,10 +48,9 @@ class TorchTrainer(Trainer):
                 dist.destroy_process_group()
             raise
 
-    @classmethod
-    def constructing(cls, origin: Origin) -> Scope:
+    def constructing(self, origin: Origin) -> Scope:
         """A parameter that never had a gradient has no saved state, which would stop a sharded restart."""
-        module = cls.module("train.training")
+        module = self.package.module("train.training")
         restore = module.set_optimizer_state_dict
 
         def restore_leniently(*args: Any, options: Any, **kwargs: Any) -> None:
@@ -59,20 +58,23 @@ class TorchTrainer(Trainer):
 
         return replaced(module, set_optimizer_state_dict=restore_leniently)
 
-    @classmethod
-    def keeping_best(cls, origin: Origin) -> Scope:
+    def keeping_best(self, origin: Origin) -> Scope:
         from deepmd.pt_expt.train.validation import FullValidator
 
         return replaced(FullValidator, _remove_checkpoint_path=staticmethod(origin.attic.move))
 
+
+class TorchCompute(Compute):
     def set_rate(self, rate: float) -> None:
-        for group in self.optimizer.param_groups:
+        for group in self.view.optimizer.param_groups:
             group["lr"] = rate
 
     def after_update(self) -> None:
         if self.stock.model_ema is not None:
             self.stock.model_ema.update(self.stock.model)
 
+
+class TorchMonitor(Monitor, ABC):
     def validates_fully(self, start: int, stop: int) -> bool:
         validators = filter(None, (self.stock.full_validator, self.stock.ema_full_validator))
         return any(each.should_run(at) for each in validators for at in range(start + 1, stop + 1))

@@ -11,8 +11,6 @@ from pathlib import Path
 
 from .. import AccumError
 
-POINTER = Path("checkpoint")
-"""Names the newest checkpoint, for `dp freeze`."""
 
 
 @contextmanager

@@ -26,7 +26,7 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class Schedule:
     settings: Settings
     end: int
     rank: int

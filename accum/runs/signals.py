@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
-from .internals import replaced
 
 STOPS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
 
@@ -64,7 +63,8 @@ def handled(note: Callable[[int], None]) -> Iterator[None]:
             os._exit(exit_status(number))
 
     with ExitStack() as stack:
-        stack.enter_context(replaced(_shield, up=True))
+        stack.callback(setattr, _shield, "up", _shield.up)
+        _shield.up = True
         for number in STOPS if threading.current_thread() is threading.main_thread() else ():
             stack.callback(signal.signal, number, signal.signal(number, handle) or signal.SIG_DFL)
         yield

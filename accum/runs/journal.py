@@ -1,4 +1,4 @@
-"""`accum.jsonl`: one line for each display, beside `lcurve.out`."""
+"""`accum.jsonl`: one line for each display."""
 
 from __future__ import annotations
 
@@ -8,29 +8,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ... import ConfigError, Counters, Update
-from .. import files
+from .. import ConfigError, Counters, Update
+from . import files
 
 NAME = "accum.jsonl"
-CURVE = "lcurve.out"
 FORMAT = 1
 
 
-def path_for(curve: Path) -> Path:
-    return curve.with_name(NAME if curve.name == CURVE else f"{curve.name}.{NAME}")
 
 
-def find(curve: Path) -> Path | None:
-    """A learning curve's journal. It was once `accum.jsonl` whatever the curve's name, so that may be it."""
-    own, shared = path_for(curve), curve.with_name(NAME)
-    if own.is_file():
-        return own
-    if not (shared.is_file() and curve.is_file()) or curve.with_name(CURVE).exists():
-        return None
-    rows = {line.split()[0] for line in curve.read_text(errors="replace").splitlines() if line.strip()}
-    # A kill may have come between the last line of the one and of the other.
-    positions = [str(record["position"]) for record in read(shared)]
-    return shared if rows.issuperset(positions[:-1] or positions) else None
 
 
 def read(path: Path) -> list[dict[str, Any]]:
@@ -54,8 +40,8 @@ def read(path: Path) -> list[dict[str, Any]]:
 
 
 class Journal:
-    def __init__(self, disp_file: str, step_unit: str, max_grad_norm: float | None) -> None:
-        self.path = path_for(Path(disp_file))
+    def __init__(self, path: Path, step_unit: str, max_grad_norm: float | None) -> None:
+        self.path = path
         self._step_unit = step_unit
         self._max_grad_norm = max_grad_norm
         self.clipped = self.applied = 0  # since the last line

@@ -1,0 +1,78 @@
+"""`lcurve.out`: its rows, and the journal that belongs to it."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from .. import ConfigError
+from ..runs import journal, plot
+from ..runs.plot import Curve, Run
+
+CURVE = "lcurve.out"
+
+
+def journal_of(curve: Path) -> Path:
+    return curve.with_name(journal.NAME if curve.name == CURVE else f"{curve.name}.{journal.NAME}")
+
+
+def find_journal(curve: Path) -> Path | None:
+    """A learning curve's journal. It was once `accum.jsonl` whatever the curve's name, so that may be it."""
+    own, shared = journal_of(curve), curve.with_name(journal.NAME)
+    if own.is_file():
+        return own
+    if not (shared.is_file() and curve.is_file()) or curve.with_name(CURVE).exists():
+        return None
+    rows = {line.split()[0] for line in curve.read_text(errors="replace").splitlines() if line.strip()}
+    # A kill may have come between the last line of the one and of the other.
+    positions = [str(record["position"]) for record in journal.read(shared)]
+    return shared if rows.issuperset(positions[:-1] or positions) else None
+
+
+def _names(header: list[str]) -> list[str]:
+    """A task's name ends a column's, and may have spaces in it."""
+    names: list[str] = []
+    for at, word in enumerate(header, 1):
+        if not names or at == len(header) or re.search(r"._(val|trn)(_|$)", word):
+            names.append(word)
+        else:
+            names[-1] += f" {word}"
+    return names
+
+
+def read_lcurve(path: Path) -> dict[str, Curve]:
+    """The columns of a learning curve. Rows that a restart has redone give way to the new ones."""
+    names: list[str] = []
+    rows: list[tuple[int, dict[str, float]]] = []
+    *lines, _ = path.read_text(encoding="utf-8-sig", errors="replace").split("\n")  # less a cut-off last row
+    for number, line in enumerate(lines, 1):
+        words = line[line.find("#") + 1 :].split()  # dp's restart glues its header onto a cut-off row
+        if "#" in line or not words:
+            names = _names(words[1:]) if words[:1] == ["step"] else names
+            continue
+        try:
+            position, values = int(words[0]), dict(zip(names, map(float, words[1:]), strict=True))
+        except ValueError:
+            raise ConfigError(f"{path}, line {number}: the row does not fit the header. Remove it.") from None
+        while rows and rows[-1][0] >= position:
+            rows.pop()
+        rows.append((position, values))
+    return {name: {at: values[name] for at, values in rows if name in values} for name in names}
+
+
+def _curve_of(log: Path) -> Path:
+    return log.with_name(log.name.removesuffix(journal.NAME).removesuffix(".") or CURVE)
+
+
+def runs_in(where: str) -> list[str]:
+    """A folder may hold several runs, each with a `disp_file` of its own."""
+    others = [str(_curve_of(log)) for log in sorted(Path(where).glob(f"*.{journal.NAME}"))]
+    default = any((Path(where) / name).is_file() for name in (CURVE, journal.NAME))
+    return [where] * (default or not others) + others
+
+
+def read_run(where: str) -> Run:
+    path = Path(where)
+    lcurve = path / CURVE if path.is_dir() else _curve_of(path) if path.match("*accum.jsonl") else path
+    columns = read_lcurve(lcurve) if lcurve.is_file() else {}
+    return plot.run_of(where, columns, find_journal(lcurve), CURVE)

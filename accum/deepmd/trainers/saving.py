@@ -1,0 +1,81 @@
+"""How a trainer writes its checkpoints."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ...runs import files
+from ..internals import POINTER, log, replaced
+from .view import Part
+
+
+class _Library:
+    """A framework's module with another `save`."""
+
+    def __init__(self, library: ModuleType, save: Callable[[Any, Any], None]) -> None:
+        self._library, self.save = library, save
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._library, name)
+
+
+class Saving(Part, ABC):
+    def stock_position(self, checkpoint: dict[str, Any]) -> int:
+        """Stock stores the index of the last batch done, and 0 with a rate of 0 if none was."""
+        infos = checkpoint.get("model", {}).get("_extra_state", {}).get("train_infos", {})
+        return self.stock.start_step + 1 if self.stock.start_step or infos.get("lr") else 0
+
+    @abstractmethod
+    def save(self, position: int, rate: float) -> None:
+        """Write and publish the checkpoints of `position`. Every rank calls it."""
+
+    def _save_model(self, position: int, rate: float) -> None:
+        """`save`, for a trainer without a store of checkpoints.
+
+        Its own pruning goes by age and the start of a name, and so would take other runs' files.
+        """
+        stock = self.stock
+        path = stock.latest_model = Path(f"{stock.save_ckpt}-{position}{self.view.package.suffix}")
+        if self.view.rank == 0 or self.view.zero_stage:
+            with replaced(stock, max_ckpt_keep=math.inf):
+                stock.save_model(path, lr=rate, step=max(position - 1, 0))
+        if self.view.rank == 0:
+            files.publish(path, stock.save_ckpt, POINTER)
+            past = [
+                p
+                for n, p in files.numbered(Path(stock.save_ckpt), self.view.package.suffix).items()
+                if n <= position
+            ]
+            for old in past[: -stock.max_ckpt_keep] if stock.max_ckpt_keep > 0 else ():
+                old.unlink()
+            log.info("Saved model to %s", path)
+
+    @contextmanager
+    def saving_through(self, save: Callable[[Any, Any], None]) -> Iterator[None]:
+        """Have `save(checkpoint, path)` write the files.
+
+        Stock builds, writes and prunes in one method, with no hook between. So for that method's
+        duration, and in the trainer's module alone, the framework's name stands for one with our `save`.
+        """
+        write, library = getattr(self.stock, self.view.package.writer), self.view.framework.lib
+
+        def writer(*args: Any, **kwargs: Any) -> None:
+            with replaced(
+                self.view.package.module("train.training"), **{library.__name__: _Library(library, save)}
+            ):
+                write(*args, **kwargs)
+
+        with replaced(self.stock, **{self.view.package.writer: writer}):
+            yield
+
+    def change_bias(self) -> None:
+        """Fit the output's bias anew. Every rank calls it."""
+        for task in self.view.tasks if self.view.rank == 0 else ():
+            model, sample = self.view.of_task("model", task), self.view.of_task("get_sample_func", task)
+            self.view.package.module("train.training").model_change_out_bias(model, sample)

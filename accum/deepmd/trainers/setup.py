@@ -1,0 +1,77 @@
+"""What is asked of a package before there is a trainer: installing and building."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..data.order import Order, Source
+from ..data.systems import Systems
+from .origin import Origin
+from .view import Package, Scope
+
+
+@dataclass
+class _Sample:
+    """One system's batches, in the place of the loader from which stock takes its statistics."""
+
+    setup: Setup
+    source: Source
+    deck: int
+    origin: Origin
+
+    def __len__(self) -> int:
+        return self.source.decks[self.deck].batches
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        order = Order({"": self.source}, self.origin.seed, "statistics")
+        for turn in range(len(self)):
+            batch = self.setup.as_loaded(self.source.read(order.of_deck("", self.deck, turn)))
+            yield {name: value for name, value in batch.items() if name not in ("sid", "fid")}
+
+
+class Setup(ABC):
+    def __init__(self, package: Package) -> None:
+        self.package = package
+
+    @abstractmethod
+    def check_installed(self) -> None: ...
+
+    @abstractmethod
+    def command(self) -> Scope:
+        """Around stock's `train`."""
+
+    @abstractmethod
+    def constructing(self, origin: Origin) -> Scope:
+        """Around the constructor."""
+
+    def keeping_best(self, origin: Origin) -> Scope:
+        """Around the constructor too, which deletes the best checkpoints of an earlier full validation."""
+        return nullcontext()
+
+    def source(self, data: Any, section: Mapping[str, Any]) -> Source | None:
+        """`data` is what the constructor is given. None if accum does not know its kind."""
+        if type(data) is not self.package.module("utils.dataloader").DpLoaderSet:
+            return None
+        systems, paths = [each._data_system for each in data.systems], [each.system for each in data.systems]
+        return Systems(systems, paths, data.batch_sizes, section)
+
+    def is_database(self, path: str) -> bool:
+        from deepmd.dpmodel.utils.lmdb_data import is_lmdb
+
+        return is_lmdb(path)
+
+    def as_loaded(self, arrays: dict[str, Any]) -> dict[str, Any]:
+        """What a source has read, as stock's loader would hand it over."""
+        tensor = self.package.framework_type().tensor
+        return {name: tensor(v) if isinstance(v, np.ndarray) else v for name, v in arrays.items()}
+
+    def order_statistics(self, data: Any, source: Source, origin: Origin) -> None:
+        """Have the statistics take the same frames on any ranks. Stock's take rank 0's shard."""
+        if isinstance(source, Systems):
+            data.dataloaders = [_Sample(self, source, deck, origin) for deck in range(len(source.decks))]

@@ -1,0 +1,72 @@
+"""The plain facts of one of DeePMD-kit's packages, and of a trainer that it has built."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from ..internals import require
+from .frameworks import Framework, Torch
+from .origin import origin_of
+
+Scope = AbstractContextManager[Any]
+
+
+@dataclass(frozen=True)
+class Package:
+    """`deepmd.pt`, `deepmd.pd` or `deepmd.pt_expt`."""
+
+    name: str
+    input_module: str
+    """Where the input file is read."""
+    needs: str
+    """The trainer's attributes that are checked at start-up."""
+    title: str = "PyTorch"
+    suffix: str = ".pt"
+    framework_type: type[Framework] = Torch
+    ranks_variable: str = "WORLD_SIZE"
+    writer: str = "_write_checkpoint"
+    """The trainer's method that calls the framework's `save`."""
+    zero_stage: Callable[[Any], int] = lambda stock: stock.sharding.stage
+    stock_acc_freq: str = "ignores training.acc_freq, and updates after every batch"
+    lacks: tuple[str, ...] = ()
+    """Keys of `training` that it accepts and ignores."""
+
+    def module(self, name: str) -> ModuleType:
+        return importlib.import_module(f"deepmd.{self.name}.{name}")
+
+    def launched_ranks(self) -> int:
+        return int(os.environ.get(self.ranks_variable, 1))
+
+
+class View:
+    """Of `stock`, a trainer that `package` has built."""
+
+    def __init__(self, stock: Any, package: Package) -> None:
+        require(stock, f"{package.needs} {package.writer}", "trainer")
+        self.stock, self.package, self.origin = stock, package, origin_of(stock)
+        self.framework = package.framework_type()
+        self.wrapper, self.optimizer = stock.wrapper, stock.optimizer
+        self.inner = getattr(self.wrapper, "module", None) or getattr(self.wrapper, "_layers", self.wrapper)
+        self.optimizer_type: str = getattr(stock, "opt_type", "")
+        self.tasks: list[str] = stock.model_keys
+        self.multi_task: bool = stock.multi_task
+        self.rank: int = stock.rank
+        self.ranks: int = stock.world_size
+        self.zero_stage = package.zero_stage(stock)
+
+    def of_task(self, name: str, task: str) -> Any:
+        value = getattr(self.stock, name)
+        return value[task] if self.multi_task else value
+
+
+class Part:
+    """One of a trainer's jobs."""
+
+    def __init__(self, view: View) -> None:
+        self.view, self.stock = view, view.stock
