@@ -5,6 +5,7 @@ from importlib import import_module as _import_module
 from .accumulator import Accumulator
 from .config import arguments
 from .errors import AccumError, ConfigError, NonFiniteError, UsageError
+from .passes.layers import in_pieces
 from .window import Counters, Update
 
 __version__ = "0.1.0"
@@ -18,6 +19,7 @@ __all__ = [
     "Update",
     "UsageError",
     "arguments",
+    "in_pieces",
 ]
 
 

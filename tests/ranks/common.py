@@ -6,7 +6,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from engine import test_terms
+from engine import test_in_pieces, test_terms
 from engine.potential import frames, potential
 from engine.test_scaler import make_scaler, scale_of
 from engine.test_windows import regression
@@ -21,6 +21,32 @@ from .tools import assert_same_on_all_ranks, bytes_sent, counting, shards, train
 def check_ragged_batches_with_a_remainder(kit):
     for how in ({}, {"as_tensor": True}, {"reduction": "sum"}):
         train_and_compare(kit, shards(kit, [11] * 3), acc_freq=4, how=how)
+
+
+def check_layers_in_pieces_under_the_wrapper(kit):
+    """With accum, then with the wrapper's own reduction. The ranks have different numbers of pieces."""
+    Network = test_in_pieces.Network
+    for accumulate in (True, False):
+        ours, reference, total = Network(kit), Network(kit), 0
+        for layer in ours.layers:
+            kit.freeze(layer.unused)
+        graphs = [Network(kit, seed + 1).index for seed in range(kit.size)]
+        ours.index, optimizer = graphs[kit.rank], kit.sgd(ours.trained, 0.125)[0]
+        model = test_in_pieces.module(
+            kit, lambda _, size, net=ours: net.loss(accum.in_pieces, size), inner=ours.model
+        )
+        model = kit.wrap(model)
+        if accumulate:
+            with accum.Accumulator(model, optimizer).micro_step() as step:
+                step.backward(model(2 + kit.rank))
+        else:
+            model(2 + kit.rank).backward()
+            optimizer.step()
+        for reference.index in graphs:
+            total = total + reference.loss(test_in_pieces.plain, None)
+        (total / kit.tensor(kit.size)).backward()
+        kit.sgd(reference.trained, 0.125)[0].step()
+        test_in_pieces.assert_close(kit, ours.trained, reference.trained)
 
 
 def check_uneven_shards(kit):

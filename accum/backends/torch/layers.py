@@ -1,0 +1,134 @@
+"""What it takes to run a PyTorch layer in pieces: `passes.recompute.Adapter`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, Tensor)
+
+
+def is_float(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def to_host(tensor: Tensor) -> NDArray[Any]:
+    return tensor.detach().cpu().numpy()
+
+
+def to_device(indices: NDArray[Any], like: Tensor) -> Tensor:
+    return torch.from_numpy(indices).contiguous().to(like.device, non_blocking=True)
+
+
+def take(tensor: Tensor, rows: Tensor) -> Tensor:
+    return tensor.index_select(0, rows.to(tensor.device))
+
+
+def copy(tensor: Tensor) -> Tensor:
+    return tensor.clone()
+
+
+def leaf(tensor: Tensor, tracked: bool) -> Tensor:
+    return tensor.detach().requires_grad_(tracked)
+
+
+def zeros(like: Tensor, shape: Sequence[int]) -> Tensor:
+    narrow = like.dtype in (torch.float16, torch.bfloat16)
+    return like.new_zeros(shape, dtype=torch.float32 if narrow else like.dtype)
+
+
+def add(total: Tensor, rows: Tensor | None, part: Tensor) -> None:
+    if rows is None:
+        total.add_(part)
+    else:
+        total.index_add_(0, rows.to(total.device), part.to(total.dtype))
+
+
+def cast(tensor: Tensor, dtype: Any) -> Tensor:
+    return tensor.to(dtype)
+
+
+def is_tracked(tensor: Tensor) -> bool:
+    return tensor.requires_grad
+
+
+def is_tracking() -> bool:
+    return torch.is_grad_enabled()
+
+
+def tracking() -> AbstractContextManager[Any]:
+    return torch.enable_grad()
+
+
+def derivatives(
+    roots: list[Tensor], seeds: list[Tensor], leaves: list[Tensor], tracked: bool
+) -> list[Tensor | None]:
+    return list(torch.autograd.grad(roots, leaves, seeds, create_graph=tracked, allow_unused=True))
+
+
+class _Pieces(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, outputs: list[Tensor], backward: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.rule = backward
+        ctx.save_for_backward(*inputs)
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
+        # `needs_input_grad` would have the forces' pass compute the parameters' gradients too.
+        asked = [n is not None and torch._C._will_engine_execute_node(n) for n, _ in ctx.next_functions]
+        return None, None, *ctx.rule(list(ctx.saved_tensors), list(seeds), asked)
+
+
+def attach(inputs: list[Tensor], outputs: list[Tensor], backward: Any) -> list[Tensor]:
+    # The engine does not say whether it wants a leaf, but it says so of a view of one.
+    views = [t.view_as(t) if t.requires_grad and t.is_leaf else t for t in inputs]
+    return list(_Pieces.apply(outputs, backward, *views))
+
+
+def modules(layer: Any) -> list[Any]:
+    return list(layer.modules())
+
+
+def mixes_rows(module: Any) -> bool:
+    is_norm = isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
+    return is_norm and (module.training or module.running_mean is None)
+
+
+def versions(module: Any) -> list[int]:
+    return [b._version for _, b in module._buffers.items() if b is not None and not b.is_inference()]
+
+
+def random_state(tensors: Sequence[Tensor]) -> Callable[[], None]:
+    on_cpu, devices = torch.get_rng_state(), {t.device for t in tensors if t.device.type != "cpu"}
+    others = {device: torch.get_device_module(device).get_rng_state(device) for device in devices}
+
+    def restore() -> None:
+        torch.set_rng_state(on_cpu)
+        for device, state in others.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+
+    return restore
+
+
+def autocast_state(tensors: Sequence[Tensor]) -> Callable[[], AbstractContextManager[Any]]:
+    kinds = {t.device.type for t in tensors}
+    states = [(k, torch.get_autocast_dtype(k), torch.is_autocast_enabled(k)) for k in kinds]
+
+    @contextmanager
+    def again() -> Iterator[None]:
+        with ExitStack() as stack:
+            for kind, dtype, enabled in states:
+                if enabled or torch.is_autocast_enabled(kind):  # the cache would keep every piece's casts
+                    stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
+            yield
+
+    return again
