@@ -13,7 +13,7 @@ demo: setup
 
 # For use while editing: the engine in one process, ranks joined in memory, and what needs no trainer.
 quick: setup
-	$(BIN)/pytest -q -n 2 -m "not slow" tests/engine tests/project/test_layers.py
+	$(BIN)/pytest -q -n 2 -m "not slow" tests/engine tests/plan tests/project/test_layers.py
 
 test: setup
 	$(BIN)/pytest -q -n 2

@@ -12,12 +12,14 @@ from typing import Any
 
 from . import backends, config, ranks
 from .backends.base import Collective
-from .errors import ConfigError, NonFiniteError, UsageError
+from .errors import ConfigError, NonFiniteError, UsageError, says_out_of_memory
 from .lifecycle import ONCE, Lifecycle
 from .ownership import Claim, check_steppable
 from .parameters import Parameters
+from .passes import pieces, splitting
+from .passes.executor import Executor
 from .ranks.layout import Pooled
-from .sums import norm, pieces
+from .sums import norm
 from .sums.losses import PLAIN, Weights, losses_of, weights_of
 from .sums.noise import NoiseScale
 from .sums.open import Sums
@@ -35,6 +37,12 @@ def _as_list(value: Any) -> list[Any]:
     """One object or several as a list, without repeats."""
     items = [] if value is None else value if isinstance(value, list | tuple) else [value]
     return list({id(item): item for item in items}.values())
+
+
+def _identity(function: Any) -> object:
+    """What a function has in common with those that the same line of a loop makes."""
+    function = getattr(function, "func", function)
+    return getattr(function, "__code__", type(function))
 
 
 class MicroStep:
@@ -76,6 +84,15 @@ class MicroStep:
         """
         return self._acc._backward_pieces(self, forward, pieces, loss, weight)
 
+    def backward_split(
+        self, forward: Callable[[slice], Any], sizes: Any, loss: Callable[[Any], Any], weight: Any = 1
+    ) -> Any:
+        """`backward_pieces`, in pieces that fit. `forward` gets a slice of the batch's items.
+
+        `sizes` has a number for each item: its atoms, edges or tokens. Returns the loss, detached.
+        """
+        return self._acc._backward_split(self, forward, sizes, loss, weight)
+
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._acc._exit(self, failed=kind is not None)
 
@@ -104,6 +121,7 @@ class Accumulator:
         allreduce: Collective | None = None,
         overlap: bool = False,
         noise_scale: bool = False,
+        max_size: float | str | None = "auto",
     ) -> None:
         given = {
             "acc_freq": None if callable(acc_freq) else acc_freq,
@@ -113,6 +131,7 @@ class Accumulator:
             "nonfinite": nonfinite,
             "overlap": overlap,
             "noise_scale": noise_scale,
+            "max_size": max_size,
         }
         settings = config.check(given, config.arguments())
         for name, function in (
@@ -140,7 +159,10 @@ class Accumulator:
         self._totals = Totals()
         self._window = Window(acc_freq if callable(acc_freq) else settings["acc_freq"], settings["budget"])
         self._sums = Sums(backend, self._window, self._scaler, self._estimates_noise)
-        self._experience: dict[object, pieces.Experience] = {}  # by the code of a loss function
+        self._experience: dict[object, pieces.Experience] = {}  # by loss function
+        self._max_size = settings["max_size"]
+        self._executors: dict[object, Executor] = {}  # by forward function
+        self._told_of_two_passes = False
         self._lifecycle = Lifecycle()
         self._step: MicroStep | None = None  # the block that is running
 
@@ -150,8 +172,7 @@ class Accumulator:
         self._ranks = ranks.connect(backend, self._sums, self._parameters.everything(), overlap, allreduce)
         self._claim.take(self._schedulers)
         backend.model.attach()
-        splits = self._window.acc_freq != 1 or self._ranks.size > 1
-        self._batch_norms = backend.model.batch_norms() if splits else []
+        self._batch_norms = backend.model.batch_norms()
 
     @classmethod
     def from_config(
@@ -204,12 +225,16 @@ class Accumulator:
         if gradients.exist(gradients.params):  # from a pass between windows, which is no part of this one
             gradients.clear(gradients.params)
         self._parameters.drop_strays()
+        if self._batch_norms and (self._window.acc_freq != 1 or self._ranks.size > 1):
+            self._warn_of_batch_norm()
+
+    def _warn_of_batch_norm(self) -> None:
         if any(layer.training for layer in self._batch_norms):
             self._batch_norms = []
             warnings.warn(
                 "BatchNorm in training mode normalises each micro-batch by itself, so accumulation cannot "
                 "equal the large batch. Use LayerNorm or GroupNorm, or put it in eval mode.",
-                stacklevel=4,
+                stacklevel=5,
             )
 
     def _follow_parameters(self) -> None:
@@ -247,34 +272,66 @@ class Accumulator:
             self._lifecycle.go("backward")
         self._count(step, weights.first.known, kept)
 
+    def _admit_pieces(self, step: MicroStep, weight: Any, call: str) -> Weights:
+        weights = self._admit(step, weight, "mean")
+        if self._backend.model.sharded:
+            raise UsageError(f"FSDP2 needs the same passes on every rank, so it cannot run {call}. Use DDP.")
+        return weights
+
     def _backward_pieces(self, step: MicroStep, forward: Any, parts: Any, loss: Any, weight: Any) -> Any:
-        backend, weights = self._backend, self._admit(step, weight, "mean")
-        if backend.model.sharded:
-            raise UsageError(
-                "FSDP2 needs the same passes on every rank, so it cannot run backward_pieces(). Use DDP."
-            )
-        if not (
-            callable(forward) and callable(loss) and isinstance(parts, Iterable) and (parts := list(parts))
-        ):
+        weights = self._admit_pieces(step, weight, "backward_pieces()")
+        if isinstance(parts, Iterable) and not isinstance(parts, pieces.Entangled):
+            parts = list(parts)
+        if not (callable(forward) and callable(loss) and isinstance(parts, list) and parts):
             raise UsageError(
                 "backward_pieces() takes a function of a piece, at least one piece, and a function of the "
                 "joined outputs, such as (model, x.split(4), lambda out: loss_fn(out, y))."
             )
-        batch = pieces.Batch(
+        return self._run_pieces(step, forward, parts, loss, weights)
+
+    def _backward_split(self, step: MicroStep, forward: Any, sizes: Any, loss: Any, weight: Any) -> Any:
+        backend, weights = self._backend, self._admit_pieces(step, weight, "backward_split()")
+        if not (callable(forward) and callable(loss)):
+            raise UsageError(
+                "backward_split() takes a function of a slice of the items, their sizes, and a function of "
+                "the joined outputs, such as (lambda at: model(x[at]), [1] * len(x), lambda out: f(out, y))."
+            )
+        if (executor := self._executors.get(key := _identity(forward))) is None:
+            executor = self._executors[key] = Executor(backend.device, self._max_size, "max_size")
+        split = splitting.Split(backend, executor, forward, splitting.checked(sizes))
+        self._follow_parameters()
+        split.size_up(self.paused)
+        return split.run(lambda parts: self._run_pieces(step, split.forward, parts, loss, weights))
+
+    def _run_pieces(
+        self, step: MicroStep, forward: Any, parts: list[Any], loss: Any, weights: Weights
+    ) -> Any:
+        backend, unfinished = self._backend, True
+        batch = pieces.PiecedBatch(
             backend, forward, parts, lambda joined: losses_of(backend, loss(joined), weights)
         )
-        experience = self._experience.setdefault(getattr(loss, "__code__", type(loss)), pieces.Experience())
+        experience = self._experience.setdefault(_identity(loss), pieces.Experience())
+        if len(parts) > 1:
+            self._warn_of_batch_norm()
+
+        def run(sink: pieces.Sink) -> tuple[dict[str, Any], bool]:
+            nonlocal unfinished
+            outcome, unfinished = batch.run(sink, experience, self._drops), False
+            return outcome
+
         self._begin_pass()
         try:
-            losses, kept = self._sums.backward_pieces(
-                lambda sink: batch.run(sink, experience, self._drops), weights
-            )
-        except UsageError:  # the batch's gradients never reached the window
-            self._lifecycle.go("undo")
-            if not self._window.micro_steps:
-                self._lifecycle.go("discard")
+            losses, kept = self._sums.backward_pieces(run, weights)
+        except Exception as error:
+            if unfinished and (isinstance(error, UsageError) or says_out_of_memory(error)):
+                self._lifecycle.go("undo")  # the batch's gradients never reached the window
+                if not self._window.micro_steps:
+                    self._lifecycle.go("discard")
             raise
         self._count(step, weights.first.known, kept)
+        if batch.why_twice and not self._told_of_two_passes:
+            self._told_of_two_passes = True
+            log.warning("accum: pieces run twice, which is exact but slower, because %s.", batch.why_twice)
         detached = {name: backend.replay.value(tensor) for name, tensor in losses.items()}
         return detached.get(PLAIN, detached)
 

@@ -35,7 +35,9 @@ def key(name: str, types: Any, default: Any, valid: Callable[[Any], bool], must:
         types,
         optional=True,
         default=default,
-        extra_check=lambda value: default is None if value is None else valid(value),
+        extra_check=lambda value: (
+            (isinstance(types, list) and type(None) in types) if value is None else valid(value)
+        ),
         extra_check_errmsg=f"it must be {must}",
         doc=doc,
     )
@@ -56,6 +58,9 @@ def arguments() -> list[Argument]:
         key("nonfinite", str, "auto", POLICIES.__contains__, "one of " + ", ".join(map(repr, POLICIES)),
             "On NaN or infinity: `raise`, `skip` the window, or `drop` the micro-step whose loss it is. "
             "`auto` skips with a loss scaler and raises without."),
+        key("max_size", [int, float, str, type(None)], "auto", lambda v: v == "auto" or _is_positive(v),
+            'a finite number > 0, "auto", or None for no limit',
+            "The most that the sizes of one pass of `backward_split` add up to. `auto` is what fits."),
         key("overlap", bool, False, lambda _: True, flag,
             "Let DDP's reducer and its hooks run during the closing backward."),
         key("noise_scale", bool, False, lambda _: True, flag,

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from ..errors import ConfigError
-from .base import Backend
+from .base import Backend, Device
 
 
 def detect(model: Any, optimizers: list[Any], group: Any, distributed: bool) -> Backend:
@@ -27,3 +27,15 @@ def detect(model: Any, optimizers: list[Any], group: Any, distributed: bool) -> 
     raise ConfigError(
         f"The model is a {type(model).__name__}; pass a torch.nn.Module or a paddle.nn.Layer.{advice}"
     )
+
+
+def device_of(model: Any) -> Device:
+    """For a trainer that runs passes outside an accumulator."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(model, torch.nn.Module):
+        from .torch.device import TorchDevice
+
+        return TorchDevice(model)
+    from .paddle.device import PaddleDevice
+
+    return PaddleDevice(model)

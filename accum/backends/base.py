@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..buckets import Bucket, Spec
+from ..plan.memory import Room
 
 
 class Tensor(Protocol):
@@ -152,6 +153,42 @@ class Replay(Protocol):
     def differs(self, a: Tensor, b: Tensor) -> Unread: ...
 
 
+GPU_THREADS = 100
+"""A GPU gets through a pass's elements as fast as so many of the host's threads."""
+
+
+class Saved(NamedTuple):
+    """A tensor that a forward pass has saved for the backward pass."""
+
+    address: int
+    elements: int
+    bytes: int
+    is_weight: bool
+
+
+class Device(Protocol):
+    """The memory in which a model's passes run."""
+
+    @property
+    def on_host(self) -> bool: ...
+    def threads(self) -> int: ...
+    def weight_bytes(self) -> int:
+        """Of the parameters that are trained."""
+
+    def room(self) -> Room:
+        """What this process may still allocate. Only a GPU is asked."""
+
+    def peak(self) -> AbstractContextManager[Callable[[], int]]:
+        """Gives a function for the most bytes held above those at the start. Only a GPU is asked."""
+
+    def noting_saved(self, saved: list[Saved]) -> AbstractContextManager[None]: ...
+    def wait(self) -> None:
+        """Until it has done what it was given."""
+
+    def release(self) -> None:
+        """Hand back the memory that the framework keeps for later."""
+
+
 class Link(Protocol):
     """The collectives of one process group."""
 
@@ -273,6 +310,7 @@ class Backend(NamedTuple):
     gradients: Gradients
     scalars: Scalars
     replay: Replay
+    device: Device
     scaler: Callable[[Any], Scaler | None]
     """The adapter for the framework's GradScaler, or None for any other object."""
 

@@ -1,1 +1,1 @@
-"""Runs a plan: pieces of a batch, pieces of a layer, and the one retry."""
+"""Runs passes: the pieces of a batch, the pieces of a layer, and again if memory runs out."""

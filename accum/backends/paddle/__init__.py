@@ -10,6 +10,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..base import Backend
+from .device import PaddleDevice
 from .gradients import PaddleGradients
 from .model import PaddleModel
 from .optimizers import PaddleOptimizers
@@ -29,5 +30,6 @@ def build(model: Any, optimizers: list[Any], group: Any, distributed: bool) -> B
         gradients,
         PaddleScalars(),
         PaddleReplay(model, wrapped.statistics),
+        PaddleDevice(model),
         PaddleScaler.of,
     )

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from ..base import Backend
+from .device import TorchDevice
 from .gradients import TorchGradients
 from .model import TorchModel
 from .optimizers import TorchOptimizers
@@ -27,5 +28,6 @@ def build(model: Any, optimizers: list[Any], group: Any, distributed: bool) -> B
         gradients,
         scalars,
         TorchReplay(model, gradients),
+        TorchDevice(model),
         partial(TorchScaler.of, scalars),
     )

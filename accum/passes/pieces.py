@@ -15,11 +15,22 @@ from itertools import accumulate
 from typing import Any, Protocol
 
 from ..backends.base import Backend, Scalar, Tensor
+from ..errors import says_out_of_memory
 from .outputs import Form, Outputs, guess_rows, in_proportion, sizes_of
 
 Shares = dict[str, Outputs]
 """For each term. An output that the term does not depend on is left out."""
 _LONGEST_WAIT = 256
+_NO_SUM = "the loss is no sum or mean over the rows of the outputs"
+_NO_ROWS = "the rows of an output follow no size that the pieces show, so they are not known in advance"
+
+
+class Entangled(list[Any]):
+    """Pieces that are known to need each other's outputs, so that one pass is not tried."""
+
+    def __init__(self, pieces: Sequence[Any], why: str) -> None:
+        super().__init__(pieces)
+        self.why = why
 
 
 class Sink(Protocol):
@@ -49,7 +60,7 @@ class Experience:
         self.wait = min(4**self.failures // 4 - 1, _LONGEST_WAIT)
 
 
-class Batch:
+class PiecedBatch:
     """One call of `backward_pieces`. `loss` returns its terms by name."""
 
     def __init__(
@@ -65,6 +76,9 @@ class Batch:
         self._randoms: list[Callable[[], None]] = []  # the generators, as each piece found them
         self._edges: dict[Hashable, list[int]] = {}  # where each piece's rows begin, in each output
         self._last: Outputs = {}  # those of the latest piece, while their graph is unused
+        self._rows_fit = True
+        self.why_twice = ""
+        """Set if the pieces ran twice, for a reason that later batches will have too."""
 
     def _outputs(self, piece: Any) -> Outputs:
         return self._form.take_apart(self._forward(piece))
@@ -101,12 +115,15 @@ class Batch:
     def _guess(self, sink: Sink, own: Outputs, index: int, rows: dict[Hashable, list[int]]) -> Shares | None:
         """A piece's shares with zeros for the other pieces, or None if the loss cannot take that."""
         if any(leaf.shape[0] != rows[key][index] or not rows[key][index] for key, leaf in own.items()):
+            self._rows_fit = False
             return None
         pad, back = self._replay.pad, self._moment()
         try:
             padded = {k: pad(own[k], sum(rows[k][:index]), sum(rows[k][index + 1 :])) for k in own}
             return self._shares(sink, self._loss(self._form.put_together(padded)), own)
-        except Exception:  # if the stand-ins were not the cause, the true outputs raise it again
+        except Exception as error:  # if the stand-ins were not the cause, the true outputs raise it again
+            if says_out_of_memory(error):
+                raise
             return None
         finally:
             back()
@@ -128,7 +145,8 @@ class Batch:
             if kept := self._read([], sink, terms, drops)[1]:
                 self._push_own(sink, terms)
             return terms, kept
-        start, tried = self._moment(), bool(sink.names) and experience.should_try()
+        known = self._pieces.why if isinstance(self._pieces, Entangled) else ""
+        start, tried = self._moment(), bool(sink.names) and not known and experience.should_try()
         joined, guessed = self._first_pass(sink, experience, tried)
         terms = self._loss(self._form.put_together(joined))
         true = self._shares(sink, terms, joined)
@@ -141,6 +159,9 @@ class Batch:
         if kept and sink.names:
             self._push_own(sink, terms)
             if not held:
+                # The first wrong guess at the rows may only have taught which size they follow.
+                lasting = tried and (self._rows_fit or experience.failures > 1)
+                self.why_twice = known or (_NO_SUM if self._rows_fit else _NO_ROWS) * lasting
                 self._second_pass(sink, true, start)
         return terms, kept
 

@@ -1,0 +1,59 @@
+"""The memory of the device on which a Paddle model lies."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import paddle
+
+from ...plan.memory import Room
+from ..base import GPU_THREADS, Saved
+
+
+class PaddleDevice:
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    @property
+    def on_host(self) -> bool:
+        return not any(p.place.is_gpu_place() for p in self._model.parameters())
+
+    def threads(self) -> int:
+        """On the host only its matrix products use more than one."""
+        return 1 if self.on_host else GPU_THREADS
+
+    def weight_bytes(self) -> int:
+        return sum(math.prod(p.shape) * p.element_size() for p in self._model.parameters() if p.trainable)
+
+    def room(self) -> Room:
+        cuda = paddle.device.cuda
+        cached = cuda.memory_reserved() - cuda.memory_allocated()
+        return Room(paddle.base.core.gpu_memory_available() + cached, "the GPU's memory")
+
+    @contextmanager
+    def peak(self) -> Iterator[Callable[[], int]]:
+        """Paddle 2.6 cannot reset its mark. One that has not risen tells nothing."""
+        cuda = paddle.device.cuda
+        before, mark = cuda.memory_allocated(), cuda.max_memory_allocated()
+        yield lambda: most - before if (most := cuda.max_memory_allocated()) > mark else 0
+
+    def noting_saved(self, saved: list[Saved]) -> AbstractContextManager[None]:
+        weights = {p.data_ptr() for p in self._model.parameters()}
+
+        def note(tensor: paddle.Tensor) -> paddle.Tensor:
+            address, elements = tensor.data_ptr(), math.prod(tensor.shape)
+            saved.append(Saved(address, elements, elements * tensor.element_size(), address in weights))
+            return tensor.detach()  # one that kept its graph would be kept by that graph for ever
+
+        return paddle.autograd.saved_tensors_hooks(note, lambda tensor: tensor)
+
+    def wait(self) -> None:
+        if not self.on_host:
+            paddle.device.synchronize()
+
+    def release(self) -> None:
+        if not self.on_host:
+            paddle.device.cuda.empty_cache()

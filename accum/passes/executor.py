@@ -1,0 +1,112 @@
+"""Keeps passes within memory: it measures before it allocates, and tries again if that was not enough."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from ..backends.base import Device
+from ..errors import AccumError, says_out_of_memory
+from ..plan import memory
+from ..plan.limit import Cost, Limit
+from .measuring import Heap, cost_of
+
+log = logging.getLogger("accum")
+
+T = TypeVar("T")
+_TRIALS, _GROWTH = 3, 8
+
+
+class Executor:
+    """For one model. `given` is the user's limit, and `setting` its name in messages.
+
+    `readers` is how many processes this rank will fork to read its data.
+    """
+
+    def __init__(self, device: Device, given: float | str | None, setting: str, readers: int = 0) -> None:
+        self.limit = Limit(given)
+        self._device, self._setting, self._readers = device, setting, readers
+        self._running: tuple[float, str] | None = None
+        self._heap: Heap | None = None
+        self._sure = False  # whether a larger trial would tell nothing new
+        self._largest = 0.0  # item that the trials stand for
+
+    def size_up(self, trial: Callable[[float], float], first: float, needed: float, item: float = 0) -> None:
+        """Under "auto", find the limit, unless it is known well enough for a pass of size `needed`.
+
+        `trial(most)` runs a pass of about that size, forward and backward, leaves no trace of it, and
+        returns its true size. The first is of size `first`. Where an item may cost more than in proportion
+        to its size, the trials hold the largest at hand, and `item` is its size.
+        """
+        limit, device = self.limit, self._device
+        if not limit.auto or not needed:
+            return
+        if limit.room and item <= 1.5 * self._largest and (self._sure or needed <= limit.fits):
+            return
+        self._largest, most = max(item, self._largest), first
+        for turn in range(_TRIALS):  # the first also pays for all that is set up once
+            cost = self.run(partial(self._try, trial, most))
+            room = memory.host_room(self._readers) if device.on_host else device.room()
+            limit.learn(cost, room, device.weight_bytes(), device.on_host, device.threads())
+            if needed <= limit.fits:
+                return
+            most = max(cost.size, min(_GROWTH * cost.size, limit.best / 2))
+            if turn and most < 2 * cost.size:
+                break
+        self._sure = True
+
+    def _try(self, trial: Callable[[float], float], most: float) -> Cost:
+        return cost_of(self._device, partial(trial, min(most, self.limit.fits)))
+
+    def describe(self, unit: str) -> str:
+        """The limit, for a run's opening line."""
+        limit = self.limit
+        if math.isinf(limit.fits):
+            return f"no limit of {unit} in a pass"
+        text = f"at most {max(int(limit.fits), 1)} {unit} in a pass"
+        if limit.room:
+            text += f" ({max(limit.room.bytes, 0) / 1e6:.0f} MB left of {limit.room.bound})"
+        return text
+
+    def starting(self, size: float, least: str = "") -> None:
+        """A pass of this size begins, and is blamed for any lack of memory until the next or `finished()`.
+
+        If it cannot be made smaller, `least` is the message for that.
+        """
+        self._running = size, least
+        if not self.limit.off:
+            self._heap = self._heap or Heap()
+            self._heap.between_passes()
+
+    def finished(self) -> None:
+        self._running = None
+
+    def run(self, work: Callable[[], T], undo: Callable[[], object] = lambda: None) -> T:
+        """`work()`, which plans by `limit`. When memory runs out: a lower limit, `undo()`, and again."""
+        while True:
+            self._running = None
+            try:
+                return work()
+            except Exception as error:
+                if self._running is None or not says_out_of_memory(error):
+                    raise
+                size, least = self._running
+                if least:
+                    raise AccumError(least) from error
+                if self.limit.off or size / 2 >= self.limit.fits:
+                    raise
+            # Outside the handler, so that the traceback no longer holds the failed pass's tensors.
+            self.limit.halve(size)
+            log.warning(
+                "accum: a pass of size %d ran out of memory; going on with %s %d.",
+                size,
+                self._setting,
+                max(self.limit.fits, 1),
+            )
+            undo()
+            gc.collect()
+            self._device.release()

@@ -1,0 +1,109 @@
+"""`backward_split`: one batch, in pieces that accum chooses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..backends.base import Backend
+from ..errors import UsageError
+from ..plan import passes
+from .executor import Executor
+from .outputs import Form
+
+
+class Piece(NamedTuple):
+    """Both also tell how many rows to expect of each output."""
+
+    items: slice
+    size: int
+
+
+def checked(sizes: Any) -> NDArray[np.float64]:
+    """One number >= 0 for each item, from a sequence, an array or a tensor."""
+    try:
+        values = np.array(sizes.tolist() if hasattr(sizes, "tolist") else list(sizes), np.float64)
+    except (TypeError, ValueError):
+        values = np.zeros(0)
+    if values.ndim != 1 or not len(values) or not (np.isfinite(values) & (values >= 0)).all():
+        raise UsageError(
+            f"sizes is {repr(sizes)[:80]}; pass a finite number >= 0 for each of the batch's items, such as "
+            "its atoms, or [1] * len(x)."
+        )
+    return values
+
+
+class Split:
+    def __init__(
+        self,
+        backend: Backend,
+        executor: Executor,
+        forward: Callable[[slice], Any],
+        sizes: NDArray[np.float64],
+    ) -> None:
+        self._backend, self._executor, self._forward, self._sizes = backend, executor, forward, sizes
+
+    def _piece(self, items: slice) -> Piece:
+        return Piece(items, round(self._sizes[items].sum()))
+
+    def run(self, work: Callable[[list[Piece]], Any]) -> Any:
+        """`work(pieces)`, which must leave the window as it was if it runs out of memory."""
+        replay, executor = self._backend.replay, self._executor
+
+        def attempt() -> Any:
+            random, buffers = replay.random_state(), replay.buffer_state()
+            try:
+                return work(list(map(self._piece, executor.limit.cut(self._sizes))))
+            except Exception:
+                random()
+                buffers()
+                raise
+
+        return executor.run(attempt)
+
+    def forward(self, piece: Piece) -> Any:
+        items, size = piece.items, self._sizes[piece.items].sum()
+        least = ""
+        if items.stop - items.start == 1:
+            least = (
+                f"Item {items.start} of the batch, of size {size:g}, does not fit in memory by itself. Use a "
+                "smaller model or a device with more memory, or run its layers through accum.in_pieces."
+            )
+        self._executor.starting(size, least)
+        return self._forward(items)
+
+    def size_up(self, paused: Callable[[], AbstractContextManager[None]]) -> None:
+        if len(self._sizes) > 1:
+            largest = self._sizes.max()
+            self._executor.size_up(partial(self._trial, paused), largest, self._sizes.sum(), largest)
+
+    def _trial(self, paused: Callable[[], AbstractContextManager[None]], most: float) -> float:
+        backend, sizes = self._backend, self._sizes
+        largest = int(sizes.argmax())
+        items = next(items for items in passes.cut(sizes, most) if largest < items.stop)
+        with paused(), self._without_trace():
+            outputs = Form(backend.scalars.is_tensor).take_apart(self.forward(self._piece(items)))
+            if roots := [output for output in outputs.values() if backend.gradients.trainable(output)]:
+                backend.gradients.backward(roots, list(map(backend.replay.value, roots)))
+        return float(sizes[items].sum())
+
+    @contextmanager
+    def _without_trace(self) -> Iterator[None]:
+        """In training mode BatchNorm refuses a single row, and SyncBatchNorm waits for other ranks."""
+        backend = self._backend
+        random, buffers = backend.replay.random_state(), backend.replay.buffer_state()
+        training = [layer for layer in backend.model.batch_norms() if layer.training]
+        try:
+            for layer in training:
+                layer.eval()
+            yield
+        finally:
+            for layer in training:
+                layer.train()
+            random()
+            buffers()

@@ -1,0 +1,77 @@
+"""How large a pass may be: as the user says, or from what a small one costs."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from . import passes
+from .memory import Room
+from .passes import Sizes
+
+# The rest is for the allocator's fragments. On the host a mistake is fatal, so it leaves more.
+_USABLE_ON_HOST, _USABLE_ON_DEVICE = 0.6, 0.8
+_COPIES = 6  # of the weights, still to come: two gradients, Adam's two moments, and two while it steps
+_PEAK_OVER_SAVED = 1.5  # the least that is believed. A small pass may lie in memory that the process held.
+# What it costs to start an operation, and to go through a weight, in elements of a pass's tensors on one
+# thread. That fits four models on both frameworks.
+_OPERATION, _WEIGHT = 5000, 0.25
+_OVERHEADS = 16  # a pass of so many times its overhead is within 6% of the speed of any larger one
+
+
+class Cost(NamedTuple):
+    """Of one pass, forward and backward."""
+
+    size: float
+    peak: float
+    """Bytes, above what was held before."""
+    tensors: int = 0
+    """How many it saved for the backward pass, or 0 if they could not be seen."""
+    elements: int = 0
+    """Theirs, but for the weights'."""
+    saved: int = 0
+    """Their bytes, likewise."""
+    weights: int = 0
+    """The elements of the weights among them."""
+
+
+class Limit:
+    """`given` is a number, "auto", or None for no limit."""
+
+    def __init__(self, given: float | str | None) -> None:
+        self.auto, self.off = given == "auto", given is None
+        self._most = math.inf if given is None or isinstance(given, str) else given
+        self._measured = self._enough = math.inf
+        self.room: Room | None = None
+        """What "auto" found to be free."""
+
+    @property
+    def fits(self) -> float:
+        """The largest pass that may run."""
+        return min(self._most, self._measured)
+
+    @property
+    def best(self) -> float:
+        """The size of a pass that accum makes up, by cutting or by packing. A larger one gains nothing."""
+        return min(self.fits, self._enough)
+
+    def cut(self, sizes: Sizes, items: slice = slice(None)) -> list[slice]:
+        """The passes of a batch, or of some of its items. What fits stays whole."""
+        if np.sum(sizes[items]) <= self.fits:
+            return [slice(*items.indices(len(sizes))[:2])]
+        return passes.cut(sizes, self.best, items)
+
+    def learn(self, cost: Cost, room: Room, weight_bytes: int, on_host: bool, threads: int) -> None:
+        """A pass costs at most in proportion to its size, so `cost` bounds that of every larger one."""
+        usable = (room.bytes - _COPIES * weight_bytes) * (_USABLE_ON_HOST if on_host else _USABLE_ON_DEVICE)
+        each = max(cost.peak - weight_bytes, _PEAK_OVER_SAVED * cost.saved, 1) / cost.size
+        self.room, self._measured = room, max(usable / each, 1)
+        if cost.elements:  # counted, and not timed, so that a run plans alike each time
+            overhead = _OPERATION * threads * cost.tensors + _WEIGHT * cost.weights
+            self._enough = max(_OVERHEADS * overhead * cost.size / cost.elements, 1)
+
+    def halve(self, size: float) -> None:
+        """A pass of that size has run out of memory."""
+        self._most = min(self._most, size / 2)
