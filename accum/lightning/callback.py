@@ -1,17 +1,19 @@
-"""The callback: when the takeover begins and ends, and what goes into a checkpoint."""
+"""The callback: when the takeover begins and ends."""
 
 from __future__ import annotations
 
 import warnings
+from contextlib import ExitStack
 from typing import Any
 
 import lightning.pytorch
 import pytorch_lightning
-import torch.distributed
 
 from .. import Counters
-from . import checks
-from .takeover import Share, Takeover
+from . import checks, saved
+from .pacing import Pacing
+from .requeue import defer_requeue
+from .takeover import Takeover
 
 
 # Lightning installs both packages, and each one's trainer accepts only its own callbacks.
@@ -26,35 +28,33 @@ class Accumulate(lightning.pytorch.Callback, pytorch_lightning.Callback):  # typ
         checks.check_settings(settings)
         self._settings = settings
         self._takeover: Takeover | None = None
+        self._undo = ExitStack()
+        self._ranks = 1
         self._loaded: dict[str, Any] = {}  # from the checkpoint that this fit resumes
-        self._final: Share | None = None  # for a checkpoint that is saved after the fit
+        self._final: saved.Share | None = None  # for a checkpoint that is saved after the fit
         self._first_batch = False
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":
             checks.check_trainer(trainer, pl_module, self._settings)
-            self._loaded, self._final = {}, None
+            self._loaded, self._final, self._ranks = {}, None, trainer.world_size
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         # Not earlier: a checkpoint's loop state, the tuner and the sanity check all come first.
         self._release()
-        takeover = self._takeover = Takeover(trainer, self._settings)
+        takeover = self._takeover = Takeover(trainer, self._settings, self._undo)
         loaded, self._loaded, self._first_batch = self._loaded, {}, True
         if loaded:
-            # At a boundary one state serves all ranks. Otherwise the accumulator checks the layout.
-            takeover.acc.load_state_dict(loaded["ranks"][trainer.global_rank % len(loaded["ranks"])])
-            takeover.batches = loaded["batches"]
+            takeover.restore(saved.parse(loaded, trainer.global_rank))
         else:
             takeover.acc.load_state_dict(Counters(updates=trainer.global_step))
+        Pacing(trainer, takeover, self._undo)
+        defer_requeue(trainer, self._undo)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         assert self._takeover is not None
         earlier = batch_idx % trainer.accumulate_grad_batches
-        if not earlier:
-            self._takeover.drop_window("Lightning began another window")
-        elif self._first_batch and self._takeover.batches > earlier:
-            self._takeover.drop_window("the checkpoint was saved, in the middle of a batch")
-        elif self._first_batch and not self._takeover.batches:
+        if self._first_batch and earlier and not self._takeover.batches:
             warnings.warn(
                 f"Training resumes {earlier} batch(es) into a window whose gradient is not in the "
                 "checkpoint, so the next update lacks them.",
@@ -63,29 +63,20 @@ class Accumulate(lightning.pytorch.Callback, pytorch_lightning.Callback):  # typ
         self._first_batch = False
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        assert self._takeover is not None
-        if self._takeover.batches:
-            self._takeover.warn_of_window("training stopped, so they have not changed the weights")
         self._release()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._release()
 
     def _release(self) -> None:
+        self._undo.close()
         takeover, self._takeover = self._takeover, None
         if takeover is not None:
             self._final = takeover.release()
 
     def state_dict(self) -> dict[str, Any]:
-        """The counters, and every rank's share of an open window: only rank 0's checkpoint is written."""
         share = self._final if self._takeover is None else self._takeover.share()
-        if share is None:
-            return self._loaded
-        states = [share.state]
-        if share.batches and share.ranks > 1:
-            states *= share.ranks
-            torch.distributed.all_gather_object(states, share.state)
-        return {"batches": share.batches, "ranks": states}
+        return self._loaded if share is None else saved.dump(share, self._ranks)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._loaded = state_dict

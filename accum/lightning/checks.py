@@ -27,7 +27,18 @@ _RELIED_ON = (
     "strategy.backward",
     "strategy.optimizer_step",
     "precision_plugin._after_closure",
+    "fit_loop._restarting",
+    "fit_loop.on_advance_end",
+    "fit_loop.epoch_loop._batches_that_stepped",
+    "fit_loop.epoch_loop.on_advance_end",
+    "fit_loop.epoch_loop.update_lr_schedulers",
+    "fit_loop.epoch_loop._should_accumulate",
+    "fit_loop.epoch_loop._num_ready_batches_reached",
+    "fit_loop.epoch_loop.automatic_optimization.run",
+    "fit_loop.epoch_loop.automatic_optimization._optimizer_step",
+    "fit_loop.epoch_loop.automatic_optimization._optimizer_zero_grad",
     "fit_loop.epoch_loop.val_loop.run",
+    "_accelerator_connector.cluster_environment",
 )
 # accum does the work of these methods, so another version of one would never run.
 _BYPASSED = ("pre_backward", "backward", "post_backward", "optimizer_step")

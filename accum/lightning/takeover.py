@@ -3,108 +3,146 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 from unittest.mock import patch
 
 import torch.distributed
 
-from .. import Accumulator, UsageError
+from .. import Accumulator, Counters, UsageError
 from .checks import package_of
-
-
-class Share(NamedTuple):
-    """What one rank adds to a checkpoint."""
-
-    batches: int
-    ranks: int
-    state: dict[str, Any]
+from .saved import Share
+from .sizes import Sizes
 
 
 class Takeover:
-    """Replaces the strategy's backward pass and optimizer step until `release()`.
+    """Replaces the strategy's backward pass and optimizer step, until `undo` is closed.
 
-    The module's `optimizer_step` and Lightning's loops still run, so its counters and hooks are unchanged.
+    The module's `optimizer_step` and Lightning's loops still run, and so do all hooks.
     """
 
-    def __init__(self, trainer: Any, settings: Mapping[str, Any]) -> None:
-        self._trainer, self._module = trainer, trainer.lightning_module
+    def __init__(self, trainer: Any, settings: Mapping[str, Any], undo: ExitStack) -> None:
+        self._trainer, self._module, self._settings = trainer, trainer.lightning_module, settings
         self._pl = package_of(trainer)
-        strategy = trainer.strategy
-        (optimizer,) = trainer.optimizers
+        self._loop = loop = trainer.fit_loop.epoch_loop
         self._scaler = getattr(trainer.precision_plugin, "scaler", None)
-        has_wrapper = strategy.model is not self._module
-        self.acc = Accumulator(
-            strategy.model,
-            optimizer,
-            scaler=self._scaler,
-            group=torch.distributed.group.WORLD if trainer.world_size > 1 and not has_wrapper else None,
-            on_gradients=partial(self._hooks_and_clip, optimizer),
-            **settings,
-        )
+        self._sizes = Sizes(trainer)
+        self._take(self._stepped())
         self.batches = 0
         """How many batches the open window holds."""
+        self._equal = False  # whether its plain losses count equally, as in a checkpoint of format 1
         self._result: tuple[Any, Any] | None = None  # the loss or terms, and weight, that await `backward`
-        self._closing = False
-        self._frequencies = [
-            (config, config.frequency)
-            for config in trainer.lr_scheduler_configs
-            if config.interval == "step" and config.frequency != 1
-        ]
+        self._closing = self._in_batch = False
 
-        self._undo = ExitStack()
-        validation = trainer.fit_loop.epoch_loop.val_loop
+        strategy, optimization = trainer.strategy, loop.automatic_optimization
         for owner, name, replacement in (
             (strategy, "training_step", partial(self._training_step, strategy.training_step)),
             (strategy, "backward", self._backward),
             (strategy, "optimizer_step", self._optimizer_step),
-            (validation, "run", partial(self._validate, validation.run)),
-            *((config, "frequency", frequency) for config, frequency in self._frequencies),
+            (optimization, "run", partial(self._run_batch, optimization.run)),
+            (optimization, "_optimizer_zero_grad", partial(self._aside, optimization._optimizer_zero_grad)),
+            (loop.val_loop, "run", partial(self._aside, loop.val_loop.run)),
         ):
-            self._undo.enter_context(patch.object(owner, name, replacement))
+            undo.enter_context(patch.object(owner, name, replacement))
+
+    # The optimizer.
+
+    def _stepped(self) -> Any:
+        return self._module.optimizers().optimizer
+
+    def _take(self, optimizer: Any) -> None:
+        model, ranks = self._trainer.strategy.model, self._trainer.world_size
+        self.acc = Accumulator(
+            model,
+            optimizer,
+            scaler=self._scaler,
+            group=torch.distributed.group.WORLD if ranks > 1 and model is self._module else None,
+            on_gradients=self._hooks_and_clip,
+            **self._settings,
+        )
+        self._optimizer = optimizer
+
+    def _follow_optimizer(self) -> None:
+        """A hook may have replaced it."""
+        if (optimizer := self._stepped()) is self._optimizer:
+            return
+        state: Mapping[str, Any] | Counters = self.acc.counters
+        if list(map(id, _params(optimizer))) == list(map(id, _params(self._optimizer))):
+            state = self.acc.state_dict()
+        elif self.batches:
+            raise UsageError(
+                f"The optimizer was replaced by one with other parameters, {self.batches} batch(es) into a "
+                "window. Replace it between two updates, as in on_train_epoch_start."
+            )
+        self.acc.discard()
+        self.acc.close()
+        self._take(optimizer)
+        self.acc.load_state_dict(state)
+
+    # The window.
 
     def share(self) -> Share:
-        return Share(self.batches, self._trainer.world_size, self.acc.state_dict())
+        if not self._in_batch:
+            self._follow_optimizer()  # so that the state fits the optimizer that is saved with it
+        return self._share()
+
+    def _share(self) -> Share:
+        return Share(self.batches, self.acc.state_dict(), list(self._sizes.seen), self._equal)
+
+    def restore(self, share: Share) -> None:
+        self.acc.load_state_dict(share.state)
+        self.batches, self._sizes.seen, self._equal = share.batches, list(share.sizes), share.equal
 
     def release(self) -> Share:
-        """Hand everything back, and return the state that there was."""
-        self._undo.close()
+        """Hand the optimizer back, and return the state that there was."""
         try:
-            final = self.share()
+            final = self._share()
         except UsageError:  # a backward pass failed, and left no window worth saving
-            self.acc.discard()
-            self.batches = 0
-            final = self.share()
+            self.drop_window()
+            final = self._share()
         self.acc.discard()
         self.acc.close()
         return final
 
-    def drop_window(self, because: str) -> None:
-        if self.batches:
-            self.warn_of_window(f"{because}, so they were dropped")
-            self.acc.discard()
-            self.batches = 0
+    def drop_window(self) -> None:
+        self.acc.discard()
+        self._forget_window()
 
-    def warn_of_window(self, what_happened: str) -> None:
-        warnings.warn(
-            f"{self.batches} batch(es) were waiting for an update when {what_happened}.", stacklevel=2
-        )
+    def _forget_window(self) -> None:
+        self.batches, self._sizes.seen, self._equal = 0, [], False
 
-    def _training_step(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def finish_window(self) -> None:
+        """Make the update without another batch."""
+        self._follow_optimizer()
+        self._loop.automatic_optimization._optimizer_step(self._loop.batch_idx, lambda: None)
+
+    def _aside(self, stock: Callable[..., Any], *args: Any) -> Any:
+        """Call what may clear or compute gradients. A resumed window can span Lightning's `zero_grad`."""
+        with self.acc.paused():
+            return stock(*args)
+
+    # A batch.
+
+    def _run_batch(self, stock: Callable[..., Any], *args: Any) -> Any:
+        self._follow_optimizer()
+        self._in_batch = True
+        try:
+            return stock(*args)
+        finally:
+            self._in_batch = False
+
+    def _training_step(self, stock: Callable[..., Any], batch: Any, *rest: Any) -> Any:
         # Lightning would let DDP reduce in the window's last batch.
         with getattr(self._trainer.strategy, "block_backward_sync", nullcontext)():
-            output = stock(*args, **kwargs)
-        if not isinstance(output, Mapping):
-            self._result = output, 1
-        elif "terms" not in output:
-            self._result = output.get("loss"), output.get("weight", 1)
-        else:
-            self._result = output["terms"], output.get("weight", 1)
-            output = _for_lightning(output)
-        return output
+            output = stock(batch, *rest)
+        if output is None:
+            return None
+        given = output if isinstance(output, Mapping) else {"loss": output}
+        weight = given["weight"] if "weight" in given else 1 if self._equal else self._sizes.weigh(batch)
+        self._result = given.get("terms", given.get("loss")), weight
+        return _for_lightning(output) if "terms" in given else output
 
     def _backward(self, closure_loss: Any, optimizer: Any) -> Any:
         """`closure_loss` is already divided by the window's nominal length, so only the hooks see it."""
@@ -132,28 +170,22 @@ class Takeover:
         if self.batches:  # the last training_step returned None, or the module ran the closure beforehand
             self.batches = 0
             self.acc.flush()
-        self._pace_schedulers()
+        self._forget_window()
         return loss
 
-    def _hooks_and_clip(self, optimizer: Any) -> None:
+    def _hooks_and_clip(self) -> None:
         """Call `on_before_optimizer_step`, and then Lightning's own clip."""
-        params = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        self._sizes.check()
+        params = [p for p in _params(self._optimizer) if p.grad is not None]
         # A clip by value makes an overflow finite, but the window must still be skipped and the scale fall.
         checks = [p.grad.isfinite().all() for p in params] if self._scaler is not None else []
-        self._trainer.precision_plugin._after_closure(self._module, optimizer)
+        self._trainer.precision_plugin._after_closure(self._module, self._optimizer)
         if checks and not torch.stack(checks).all():
             params[0].grad = torch.full_like(params[0], math.inf)
 
-    def _pace_schedulers(self) -> None:
-        """Make `frequency` count the epoch's updates. Lightning asks whether it divides the batches."""
-        batches = self._trainer.fit_loop.epoch_loop.batch_idx + 1
-        updates = math.ceil(batches / self._trainer.accumulate_grad_batches)
-        for config, frequency in self._frequencies:
-            config.frequency = 1 if updates % frequency == 0 else batches + 1
 
-    def _validate(self, stock: Callable[[], Any]) -> Any:
-        with self.acc.paused():
-            return stock()
+def _params(optimizer: Any) -> list[Any]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 def _for_lightning(output: Mapping[str, Any]) -> dict[str, Any]:

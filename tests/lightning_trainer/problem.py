@@ -1,7 +1,13 @@
 """A small regression. The reference is always Lightning without the callback, on the joined batches."""
 
+import os
+import signal
+from pathlib import Path
+from unittest import mock
+
 import lightning
 import torch
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from accum.lightning import Accumulate
 
@@ -19,6 +25,10 @@ QUIET = {
 def batches(sizes=SIZES, seed=0, dtype=torch.float64):
     random = torch.Generator().manual_seed(seed)
     return [torch.randn(size, 5, generator=random, dtype=dtype) for size in sizes]
+
+
+def shard(rank):
+    return batches(SIZES[::-1] if rank else SIZES, seed=rank)
 
 
 def joined(small, k=K):
@@ -123,3 +133,57 @@ class SaveAfter(lightning.Callback):
         self.left -= 1
         if not self.left:
             trainer.save_checkpoint("saved.ckpt")
+
+
+def slurm(rank=0, ranks=1):
+    """The context of a job's task. Its `scontrol` only writes its arguments to requeued.txt."""
+    folder = Path(f"bin{rank}").absolute()
+    folder.mkdir(exist_ok=True)
+    (folder / "scontrol").write_text('#!/bin/sh\necho "$@" >> requeued.txt\n')
+    (folder / "scontrol").chmod(0o755)
+    task = {
+        "JOB_ID": 7,
+        "NTASKS": ranks,
+        "NTASKS_PER_NODE": ranks,
+        "PROCID": rank,
+        "LOCALID": rank,
+        "NODEID": 0,
+        "NODELIST": "127.0.0.1",
+    }
+    variables = {f"SLURM_{name}": str(value) for name, value in task.items()}
+    return mock.patch.dict(os.environ, variables, PATH=f"{folder}:{os.environ['PATH']}")
+
+
+class Signalled(lightning.Callback):
+    """Gets Slurm's warning inside the given backward pass."""
+
+    def __init__(self, count):
+        self.left = count
+
+    def on_before_backward(self, trainer, module, loss):
+        assert isinstance(trainer._accelerator_connector.cluster_environment, SLURMEnvironment)
+        self.left -= 1
+        if not self.left:
+            self.hook = module.net[0].weight.register_hook(self.send)
+
+    def send(self, _):
+        self.hook.remove()
+        signal.raise_signal(signal.SIGUSR1)
+
+
+class Unpacking(Net):
+    """Its batches are dicts."""
+
+    def training_step(self, batch, batch_idx):
+        return self.errors(batch["rows"]).mean()
+
+
+class Replacing(lightning.Callback):
+    """Brings in another optimizer before the given batch of the second epoch."""
+
+    def __init__(self, batch_idx, params=lambda module: module.parameters()):
+        self.batch_idx, self.params = batch_idx, params
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        if (trainer.current_epoch, batch_idx) == (1, self.batch_idx):
+            trainer.optimizers = [torch.optim.SGD(self.params(module), lr=0.02, momentum=0.9)]

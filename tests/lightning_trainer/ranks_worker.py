@@ -5,17 +5,24 @@ import sys
 from pathlib import Path
 
 import torch
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from nequip.train import EMALightningModule, SimpleDDPStrategy
 
-from accum import ConfigError
+from accum import AccumError
 from accum.lightning import Accumulate
 from lightning_trainer import real_model
-from lightning_trainer.problem import SIZES, Net, SaveAfter, accumulated, batches
-
-
-def shard(rank):
-    return batches(SIZES[::-1] if rank else SIZES, seed=rank)
+from lightning_trainer.problem import (
+    Net,
+    Replacing,
+    SaveAfter,
+    Signalled,
+    Unpacking,
+    accumulated,
+    batches,
+    shard,
+    slurm,
+)
 
 
 def jobs(rank, frames):
@@ -25,6 +32,19 @@ def jobs(rank, frames):
     def resumed():
         run(callbacks=[SaveAfter(16)], max_epochs=2)
         return run(ckpt_path="saved.ckpt")
+
+    def requeued():
+        """The signal reaches one rank."""
+        with slurm(rank, 2):
+            flags = {"default_root_dir": "job", "plugins": SLURMEnvironment()}
+            run(callbacks=[Signalled(16 if rank else 0)], max_epochs=2, **flags)
+            updates = []
+            return run(settings={"on_update": updates.append}, **flags), updates[0].index
+
+    def unclear():
+        """Each rank's batches are alike, but not like the other's."""
+        data = [{"table": torch.zeros(7), "rows": b} for b in batches([3 + rank] * 4)]
+        return accumulated(Unpacking(), data, devices=2, strategy="ddp").weights()
 
     def nequip():
         """NequIP's own loss is a mean over both ranks, so its large batch is the reference."""
@@ -39,6 +59,10 @@ def jobs(rank, frames):
 
     return {
         "plain": run,
+        "no weight": lambda: run("loss"),
+        "requeued": requeued,
+        "unclear": unclear,
+        "replaced": lambda: run(callbacks=[Replacing(6)]),
         "terms": lambda: run("terms"),
         "clipped": lambda: run(gradient_clip_val=0.1),
         "overlap": lambda: run(settings={"overlap": True}),
@@ -57,6 +81,6 @@ if __name__ == "__main__":
     for name, job in jobs(rank, Path(sys.argv[1])).items():
         try:
             results[name] = job()
-        except ConfigError as error:
+        except AccumError as error:
             results[name] = str(error)
     torch.save(results, f"rank{rank}.pt")

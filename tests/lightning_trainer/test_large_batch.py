@@ -7,27 +7,100 @@ import lightning
 import pytest
 import pytorch_lightning
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from lightning.pytorch import callbacks, loggers
 from lightning.pytorch.plugins import MixedPrecision
 from torch.optim import lr_scheduler
 
+from accum import UsageError
 from accum.lightning import Accumulate
 
-from .problem import QUIET, Behaviour, K, Net, accumulated, assert_same, batches, distance, fit, joined, large
+from .problem import (
+    QUIET,
+    Behaviour,
+    K,
+    Loader,
+    Net,
+    Replacing,
+    Unpacking,
+    accumulated,
+    assert_same,
+    batches,
+    distance,
+    fit,
+    joined,
+    large,
+)
 
 
 @pytest.mark.parametrize(
-    ("returns", "plain", "sizes"),
-    [("loss", "loss", [3] * 10), ("weight", "loss", None), ("terms", "their sum", None)],
+    ("returns", "plain"),
+    [("loss", "loss"), ("weight", "loss"), ("terms", "their sum")],
     ids=["only the callback", "a weight", "terms"],
 )
-def test_the_update_is_the_large_batchs(returns, plain, sizes):
-    data = batches(sizes) if sizes else batches()
+def test_the_update_is_the_large_batchs(returns, plain):
+    data = batches()
     reference = large(Net(plain), data)
     assert_same(accumulated(Net(returns), data), reference)
     assert distance(fit(Net(plain), data, accumulate_grad_batches=K), reference) > 1e-3, (
         "Lightning's is right"
     )
+
+
+def test_the_size_is_found_in_a_nested_batch():
+    data = [{"names": ["a"] * len(b), "rows": b, "more": (b[:, 0], None)} for b in batches()]
+    assert_same(accumulated(Unpacking(), data), large(Net()))
+
+
+def test_an_unclear_size_is_harmless_while_a_windows_batches_are_alike():
+    plain = batches([3] * 4 + [5] * 4 + [2])
+    data = [{"table": torch.zeros(7), "rows": b} for b in plain]
+    assert_same(accumulated(Unpacking(), data), large(Net(), plain))
+
+
+@given(st.lists(st.integers(1, 6), min_size=1, max_size=9), st.integers(1, 5))
+@settings(max_examples=15)
+def test_any_sizes_and_any_window(sizes, k):
+    data = batches(sizes)
+    assert_same(accumulated(Net("loss"), data, accumulate_grad_batches=k), fit(Net(), joined(data, k)))
+
+
+@pytest.mark.parametrize("batch_idx", [0, 6], ids=["between windows", "inside one"])
+def test_a_callback_may_replace_the_optimizer(batch_idx):
+    updates = []
+    ours = accumulated(Net(), settings={"on_update": updates.append}, callbacks=[Replacing(batch_idx)])
+    assert_same(ours, large(Net(), callbacks=[Replacing(batch_idx // K)]))
+    assert [update.index for update in updates] == list(range(9)) and updates[-1].lrs == (0.02,)
+
+
+def test_an_optimizer_of_other_parameters_comes_in_only_between_windows():
+    def head(module):
+        return module.net[2].parameters()
+
+    ours = accumulated(Net(), callbacks=[Replacing(4, head)])
+    assert_same(ours, large(Net(), callbacks=[Replacing(1, head)]))
+    with pytest.raises(UsageError, match=r"other parameters, 2 batch\(es\) into a window"):
+        accumulated(Net(), callbacks=[Replacing(6, head)])
+
+
+def test_the_module_may_set_its_optimizer_and_scheduler_up_again():
+    class Restarting(Net):
+        def on_train_epoch_start(self):
+            self.trainer.strategy.setup_optimizers(self.trainer)
+
+    def schedule(optimizer):
+        return {"scheduler": decaying(optimizer), "interval": "step", "frequency": 2}
+
+    assert_same(accumulated(Restarting(schedule=schedule)), large(Restarting(schedule=schedule)))
+
+
+def test_a_window_that_the_module_declines_to_apply_does_not_leak():
+    class Declining(Net):
+        def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+            closure() if self.global_step == 1 else optimizer.step(closure=closure)
+
+    assert_same(accumulated(Declining()), large(Declining()))
 
 
 def test_a_loader_without_a_length():
@@ -39,6 +112,17 @@ def test_a_loader_without_a_length():
     lightning.Trainer(**QUIET, max_epochs=3, accumulate_grad_batches=K, callbacks=Accumulate()).fit(
         ours, Stream()
     )
+    assert_same(ours, large(Net()))
+
+
+def test_a_loader_that_overstates_its_length():
+    class Short(Loader):
+        def __len__(self):
+            return len(self.items) + 1
+
+    ours = Net()
+    trainer = lightning.Trainer(**QUIET, max_epochs=3, accumulate_grad_batches=K, callbacks=Accumulate())
+    trainer.fit(ours, Short(batches()))
     assert_same(ours, large(Net()))
 
 
@@ -125,6 +209,14 @@ def test_a_batch_that_returns_none_is_left_out():
     assert_same(accumulated(Picky()), fit(Net(), kept))
 
 
+def test_a_window_whose_last_batch_is_none_is_applied():
+    data = batches()
+    kept = [torch.cat(data[:3]), *joined(data)[1:]]
+    data[3] = None
+    with pytest.warns(UserWarning, match="yielded None"):
+        assert_same(accumulated(Net(), data), fit(Net(), kept))
+
+
 @pytest.mark.parametrize("closure_first", [False, True])
 def test_the_modules_own_optimizer_step_runs_round_the_update(closure_first):
     class Decaying(Net):
@@ -195,23 +287,27 @@ def test_bfloat16_autocast():
     assert distance(ours, accumulated(Net(dtype=torch.float32), data)) > 1e-5, "autocast was off"
 
 
-@pytest.mark.parametrize("clip", ["norm", "value"])
-def test_float16_with_a_scaler_and_an_overflow(clip):
+@pytest.mark.parametrize(("clip", "frequency"), [("norm", 1), ("value", 2)])
+def test_a_window_that_overflows_in_float16_does_not_count(clip, frequency):
     class Overflowing(Net):
-        def errors(self, batch):
-            errors = super().errors(batch)
-            if self.global_step == 1:  # infinite in one parameter, where a clip by value would hide it
-                return errors + 1e38 * self.net[2].bias.sum()
-            return errors
+        def training_step(self, batch, batch_idx):
+            loss = self.errors(batch).mean()
+            # Infinite in one parameter, where a clip by value would hide it.
+            return loss + 1e38 * self.net[2].bias.sum() if batch_idx == 5 else loss
 
-    found = []
-    for run in (accumulated, large):
-        scaler = torch.amp.GradScaler("cpu", init_scale=256, growth_interval=3)
-        module = Overflowing(
-            schedule=lambda o: {"scheduler": decaying(o), "interval": "step"}, dtype=torch.float32
+    def run(how, kind, data):
+        scaler = torch.amp.GradScaler("cpu", init_scale=256, growth_interval=1000)
+        module = kind(
+            schedule=lambda o: {"scheduler": decaying(o), "interval": "step", "frequency": frequency},
+            dtype=torch.float32,
         )
-        flags = {"gradient_clip_val": 0.3, "gradient_clip_algorithm": clip}
-        run(module, batches(dtype=torch.float32), plugins=MixedPrecision("16-mixed", "cpu", scaler), **flags)
-        found.append((module, scaler.get_scale()))
-    assert_same(found[0][0], found[1][0], tolerance=3e-4)
-    assert found[0][1] == found[1][1] == 256 / 2 * 2 * 2
+        flags = {"gradient_clip_val": 0.3, "gradient_clip_algorithm": clip, "max_steps": 5}
+        return how(module, data, plugins=MixedPrecision("16-mixed", "cpu", scaler), **flags), scaler
+
+    data = batches(dtype=torch.float32)
+    ours, scaler = run(accumulated, Overflowing, data)
+    reference, _ = run(large, Net, data[:4] + data[8:])
+    assert_same(ours, reference, tolerance=3e-4)
+    schedulers = [module.lr_schedulers() for module in (ours, reference)]
+    assert schedulers[0].last_epoch == schedulers[1].last_epoch == {1: 5, 2: 2}[frequency]
+    assert scaler.get_scale() == 256 / 2 / 2

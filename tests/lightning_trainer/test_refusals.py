@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from types import SimpleNamespace
 
 import lightning
 import pytest
@@ -110,6 +111,27 @@ def test_bad_outputs(output, message):
         accumulated(Bad())
 
 
+@pytest.mark.parametrize(
+    ("pack", "unpack", "message"),
+    [
+        (lambda b: (torch.zeros(7), b), lambda b: b[1], r"lengths \[7, 3\], and those of another \[7, 1\]"),
+        (list, torch.stack, r"lengths \[5, 5, 5\], and those of another \[5\]"),
+        (lambda b: SimpleNamespace(rows=b), lambda b: b.rows, "SimpleNamespace that shows no tensor"),
+    ],
+    ids=["two lengths", "a list of samples", "an object"],
+)
+def test_a_batch_whose_size_is_unclear_needs_a_weight(pack, unpack, message):
+    class Packed(Net):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(unpack(batch), batch_idx)
+
+    data, module = [pack(batch) for batch in batches()], Packed("loss")
+    with pytest.raises(UsageError, match=message + '.*"weight": n'):
+        accumulated(module, data)
+    assert torch.equal(module.weights(), module.start)
+    assert_same(accumulated(Packed("weight"), data), large(Net()))
+
+
 def test_arguments_for_the_optimizer_are_not_dropped():
     class Passing(Net):
         def optimizer_step(self, epoch, batch_idx, optimizer, closure):
@@ -126,7 +148,7 @@ def test_a_gradient_that_is_not_finite_raises_or_is_skipped():
         accumulated(module, data)
     assert torch.equal(module.weights(), module.start)
     ours = accumulated(Net(), data, settings={"nonfinite": "skip"})
-    torch.testing.assert_close(ours.weights(), fit(Net(), joined(data)[1:]).weights(), rtol=0, atol=1e-13)
+    assert_same(ours, fit(Net(), joined(data)[1:]))
 
 
 def test_a_missing_package_names_the_extra(monkeypatch):

@@ -1,14 +1,31 @@
 """Checkpoints, and windows that a stop leaves open."""
 
+import launch
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import OnExceptionCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, OnExceptionCheckpoint
 from lightning.pytorch.tuner import Tuner
 
+from accum import ConfigError
 from accum.lightning import Accumulate
 
-from .problem import QUIET, K, Loader, Net, SaveAfter, accumulated, assert_same, batches, fit, joined, large
+from .problem import (
+    QUIET,
+    SIZES,
+    K,
+    Loader,
+    Net,
+    SaveAfter,
+    accumulated,
+    assert_same,
+    batches,
+    fit,
+    joined,
+    large,
+)
+
+FIXTURES = launch.TESTS / "fixtures"
 
 
 @pytest.mark.parametrize("returns", ["weight", "terms"])
@@ -51,24 +68,76 @@ def test_a_checkpoint_after_an_exception_holds_the_window():
     assert_same(accumulated(Net(), ckpt_path="saved.ckpt"), large(Net()))
 
 
-def test_a_stop_inside_a_window_warns_and_applies_nothing():
-    class Stopping(Net):
-        def on_train_batch_end(self, outputs, batch, batch_idx):
-            self.trainer.should_stop = batch_idx == 5
+def test_an_exception_after_a_backward_pass_loses_no_batch():
+    class Failing(Net):
+        def on_after_backward(self):
+            if self.trainer.fit_loop.batch_idx == 5:
+                raise KeyError("interrupted")
 
-    with pytest.warns(UserWarning, match="2 batch.* when training stopped"):
-        ours = accumulated(Stopping())
-    assert_same(ours, large(Net(), max_steps=1))
+    saver = OnExceptionCheckpoint(".", "saved")
+    with pytest.raises(KeyError, match="interrupted"):
+        accumulated(Failing(), callbacks=[saver], enable_checkpointing=True)
+    updates = []
+    accumulated(Net(), ckpt_path="saved.ckpt", settings={"on_update": updates.append}, max_epochs=1)
+    assert sum(update.weight for update in updates) == sum(SIZES[K:])
 
 
-def test_a_window_that_an_epoch_abandons_warns_and_does_not_leak():
+def test_a_saved_window_goes_on_under_another_length():
+    accumulated(Net(), callbacks=[SaveAfter(2)], max_epochs=1)
+    ours = accumulated(Net(), ckpt_path="saved.ckpt", accumulate_grad_batches=2, max_epochs=1)
+    assert_same(ours, fit(Net(), [torch.cat(batches()[:4]), *joined(batches()[4:], 2)], max_epochs=1))
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_every_format_loads(number):
+    """Each was saved two batches into a window. In format 1 a plain loss has the weight 1."""
+    data = batches([3] * 10)
+    ours = accumulated(Net("loss"), data, ckpt_path=FIXTURES / f"lightning-format-{number}.ckpt")
+    assert_same(ours, large(Net(), data))
+
+
+def test_a_later_format_is_refused():
+    checkpoint = torch.load(FIXTURES / "lightning-format-2.ckpt")
+    checkpoint["callbacks"]["Accumulate"]["format"] = 3
+    torch.save(checkpoint, "saved.ckpt")
+    with pytest.raises(ConfigError, match=r"format 3.*Upgrade"):
+        accumulated(Net(), ckpt_path="saved.ckpt")
+
+
+def test_a_checkpoint_fits_an_optimizer_that_has_just_come_in():
+    class Head(Net):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.net[2].parameters(), lr=0.05)
+
+    class Switching(Net):
+        def on_train_epoch_end(self):
+            if self.current_epoch == 0:
+                self.trainer.optimizers = [Head.configure_optimizers(self)]
+                self.trainer.save_checkpoint("saved.ckpt")
+
+    whole = accumulated(Switching())
+    assert_same(accumulated(Head(), ckpt_path="saved.ckpt"), whole)
+
+
+@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_validation_end"])
+def test_a_stop_inside_a_window_waits_for_its_end(hook):
+    def stop(trainer, *_):
+        trainer.should_stop |= trainer.fit_loop.batch_idx == 4
+
+    stopping = LambdaCallback(**{hook: stop})
+    ours = accumulated(Net(), valid=batches([2]), val_check_interval=5, callbacks=[stopping])
+    assert_same(ours, large(Net(), max_steps=2))
+
+
+def test_a_window_that_an_epoch_leaves_open_is_applied():
     class Skipping(Net):
         def on_train_batch_start(self, batch, batch_idx):
             return -1 if batch_idx == 9 else None
 
-    with pytest.warns(UserWarning, match="1 batch.* began another window"):
-        ours = accumulated(Skipping())
-    assert_same(ours, large(Net(), batches()[:8]))
+    def schedule(optimizer):
+        return {"scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7), "interval": "step"}
+
+    assert_same(accumulated(Skipping(schedule=schedule)), large(Net(schedule=schedule), batches()[:9]))
 
 
 def test_the_trainer_can_be_tuned_and_fitted_twice_and_is_handed_back():

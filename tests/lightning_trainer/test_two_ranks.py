@@ -10,8 +10,7 @@ from accum import ConfigError
 
 from . import real_model
 from .conftest import DATA
-from .problem import Net, accumulated, large
-from .ranks_worker import shard
+from .problem import Net, Replacing, accumulated, large, shard
 
 pytestmark = pytest.mark.xdist_group("lightning ranks")
 
@@ -43,6 +42,8 @@ def results(folder, job):
     "job",
     [
         "plain",
+        "no weight",
+        "replaced",
         "terms",
         "clipped",
         "overlap",
@@ -55,13 +56,28 @@ def results(folder, job):
 def test_the_update_is_that_of_both_ranks_batches(job, folder):
     both = [torch.cat(pair) for pair in zip(shard(0), shard(1), strict=True)]
     module = Net("their sum" if job == "terms" else "loss")
-    reference = large(module, both, gradient_clip_val=0.1 if job == "clipped" else None)
+    flags = {"clipped": {"gradient_clip_val": 0.1}, "replaced": {"callbacks": [Replacing(1)]}}
+    reference = large(module, both, **flags.get(job, {}))
     first, second = results(folder, job)
     torch.testing.assert_close(first, reference.weights(), rtol=0, atol=1e-13)
     assert torch.equal(first, second)
 
 
-@pytest.mark.parametrize(("job", "name"), [("static graph", "static_graph"), ("local SGD", "post-local SGD")])
+def test_a_requeue_saves_the_open_window_of_both(folder):
+    assert (folder / "requeued.txt").read_text() == "requeue 7\n"
+    for (weights, first), whole in zip(results(folder, "requeued"), results(folder, "plain"), strict=True):
+        assert first == 4
+        torch.testing.assert_close(weights, whole, rtol=0, atol=1e-13)
+
+
+@pytest.mark.parametrize(
+    ("job", "name"),
+    [
+        ("static graph", "static_graph"),
+        ("local SGD", "post-local SGD"),
+        ("unclear", "[7, 3], and those of another [7, 4]"),
+    ],
+)
 def test_both_ranks_refuse(job, name, folder):
     assert all(name in message for message in results(folder, job))
 
@@ -74,6 +90,15 @@ def test_an_open_window_does_not_load_on_one_rank(folder):
 def test_nequip(folder, real_data):
     errors = torch.tensor(results(folder, "NequIP"))
     assert errors.shape == (2, 2, 3) and errors.max() < 1e-10  # ranks, strategies, quantities
+
+
+def test_on_a_device_that_is_not_the_cpu(tmp_path):
+    launch.run([*launch.launcher("torch", 2), "-m", "lightning_trainer.pretend_worker"], tmp_path)
+    both = [torch.cat(pair) for pair in zip(shard(0), shard(1), strict=True)]
+    for job, plain in (("loss", "loss"), ("terms", "their sum")):
+        for weights in results(tmp_path, job):
+            torch.testing.assert_close(weights, large(Net(plain), both).weights(), rtol=0, atol=1e-13)
+    assert [set(devices) for devices in results(tmp_path, "gathered")] == [{"cpu"}] * 2
 
 
 def test_lightnings_own_launcher(tmp_path):
