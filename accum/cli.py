@@ -6,6 +6,7 @@ import importlib.util
 import sys
 
 from . import AccumError, ConfigError, __version__
+from .runs import launcher
 
 HELP = """\
 usage: accum (--pt | --pd | --pt-expt) COMMAND ...
@@ -41,6 +42,8 @@ def _dispatch(argv: list[str]) -> int:
     if at is None:
         print(f"accum {__version__}\n" if "--version" in argv else HELP, end="")
         return 0 if {"-h", "--help", "--version"}.intersection(argv) else 2
+    if argv[at] in ("mace", "train", "verify"):
+        launcher.follow()
     if argv[at] == "mace":
         if at:
             raise ConfigError(

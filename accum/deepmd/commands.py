@@ -35,8 +35,6 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         action="store_true",
         help="Go on from the newest checkpoint that loads. Without one, start as the other flags say.",
     )
-    for short in ("--r", "--re", "--res"):  # they have always meant --restart
-        train._option_string_actions[short] = train._option_string_actions["--restart"]
     with replaced(deepmd.main, main_parser=lambda: parser):
         return deepmd.main.parse_args(argv)
 
@@ -63,11 +61,11 @@ def _run(
 def train(argv: list[str]) -> int:
     with signals.quiet_interrupt():
         variant, flags, content = _prepare(argv)
-        start = starting.choose(variant, vars(flags), content, flags.resume)
-        if start.finished:
-            print(start.finished)
-        else:
-            _run(variant, flags, content, start)
+        with starting.claimed(variant, vars(flags), content, flags.resume) as start:
+            if start.finished:
+                print(start.finished)
+            else:
+                _run(variant, flags, content, start)
     return 0
 
 

@@ -40,16 +40,24 @@ def _names(header: list[str]) -> list[str]:
     return names
 
 
+def _is_cut(words: list[str], columns: int, before: str) -> bool:
+    """For a row without a newline. DeePMD-kit ends a whole one with two digits of the rate's exponent."""
+    ending = r"e[-+]\d\d+\s*$" if re.search(r"\de[-+]\d+\s*$", before) or "e" in words[-1] else r"\d$"
+    return len(words) <= columns or not re.search(ending, words[-1])
+
+
 def read_lcurve(path: Path) -> dict[str, Curve]:
     """The columns of a learning curve. Rows that a restart has redone give way to the new ones."""
     names: list[str] = []
     rows: list[tuple[int, dict[str, float]]] = []
-    *lines, _ = path.read_text(encoding="utf-8-sig", errors="replace").split("\n")  # less a cut-off last row
+    lines = path.read_text(encoding="utf-8-sig", errors="replace").split("\n")
     for number, line in enumerate(lines, 1):
         words = line[line.find("#") + 1 :].split()  # dp's restart glues its header onto a cut-off row
         if "#" in line or not words:
             names = _names(words[1:]) if words[:1] == ["step"] else names
             continue
+        if number == len(lines) and _is_cut(words, len(names), lines[-2:][0]):
+            break
         try:
             position, values = int(words[0]), dict(zip(names, map(float, words[1:]), strict=True))
         except ValueError:

@@ -21,7 +21,7 @@ from typing import Any
 from dargs import Argument
 
 from .. import AccumError, ConfigError
-from ..runs import signals
+from ..runs import launcher, signals
 from .data.reader import without_races
 from .input import checks, reading, settings
 from .internals import check_release, log, replaced, require
@@ -29,6 +29,7 @@ from .run import building, starting
 from .run.loop import attach
 from .run.starting import Start
 from .trainers import VARIANTS, Variant, origin_of
+from .trainers.view import inner_of
 
 _chosen: ContextVar[tuple[dict[str, Any], Start] | None] = ContextVar("accum_input", default=None)
 
@@ -70,6 +71,8 @@ def _hook_trainer(variant: Variant, module: ModuleType) -> None:
         wanted = "accum" in training or chosen is not None
         with building.constructing(variant, self, call.arguments, wanted):
             stock_init(*call.args, **call.kwargs)
+        if wanted:  # Paddle's and pt_expt's would store the section of the checkpoint that they began with
+            inner_of(self.wrapper).model_params = call.arguments["config"]["model"]
 
     @functools.wraps(stock_run)
     def run(self: Any) -> None:
@@ -105,13 +108,11 @@ def _entering(
         return stock()
     try:
         with signals.quiet_interrupt():
+            launcher.follow()
             require_hooks(variant)
             content = checks.load(variant, flags)
-            start = starting.choose(variant, flags, content)
-            if start.finished:
-                return print(start.finished)
-            with using(content, start):
-                proceed()
+            with starting.claimed(variant, flags, content) as start, using(content, start):
+                print(start.finished) if start.finished else proceed()
     except AccumError as error:
         print(f"accum: error: {error}", file=sys.stderr)
         raise SystemExit(2 if isinstance(error, ConfigError) else 1) from None

@@ -2,15 +2,59 @@
 
 from __future__ import annotations
 
+import io
 import itertools
 import os
 import shutil
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from .. import AccumError
+from .. import AccumError, ConfigError
+from ..errors import says_out_of_memory
 
+
+
+class Damaged(ConfigError):
+    """A file whose bytes were all read, and are no checkpoint. Only such a one may be passed over."""
+
+
+@contextmanager
+def reading(path: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(
+            f"{path} cannot be read: {error.strerror or error}. Nothing was changed. Check the disk and the "
+            "permissions, then run the same command again."
+        ) from error
+
+
+def load(path: Path, parse: Callable[[Any], Any]) -> Any:
+    """`parse` is given the bytes as a file, so that it cannot take a failure to read them for damage."""
+    with reading(path):
+        data = path.read_bytes()
+        try:
+            return parse(io.BytesIO(data))
+        except OSError:
+            raise
+        except Exception as error:  # what a damaged pickle or archive raises has no one kind
+            if says_out_of_memory(error) or isinstance(error, ImportError) or _is_whole_archive(data):
+                cause = f"{type(error).__name__}: {' '.join(str(error).split()):.200}"
+                raise ConfigError(
+                    f"{path} does not load here ({cause}). Check the memory and the installed versions."
+                ) from error
+            raise Damaged(
+                f"{path} does not load: it is cut short, damaged or no checkpoint ({len(data)} bytes)."
+            ) from error
+
+
+def _is_whole_archive(data: bytes) -> bool:
+    with suppress(Exception), zipfile.ZipFile(io.BytesIO(data)) as archive:
+        return archive.testzip() is None
+    return False
 
 
 @contextmanager
@@ -57,10 +101,29 @@ def publish(checkpoint: Path, prefix: Path | str, pointer: Path | None) -> None:
             scratch.write_text(str(checkpoint))
 
 
+def listed(folder: Path) -> list[Path]:
+    """What is in it. Unlike `glob`, it does not take a folder that cannot be read for an empty one."""
+    with reading(folder), suppress(FileNotFoundError, NotADirectoryError):
+        return list(folder.iterdir())
+    return []
+
+
+def save(path: Path, write: Callable[[str], object]) -> None:
+    """Have a framework's `write` make the file, in one move."""
+    with replacing(path) as scratch:
+        try:
+            write(str(scratch))
+        except RuntimeError as error:
+            # PyTorch's writer drops the system's reason. One more write brings it out.
+            with scratch.open("ab") as file:
+                file.write(bytes(1 << 20))
+            raise OSError(str(error).splitlines()[0]) from error
+
+
 def numbered(prefix: Path, suffix: str) -> dict[int, Path]:
     """The files `PREFIX-N.SUFFIX`, by rising N."""
     start, found = f"{prefix.name}-", {}
-    for path in prefix.parent.glob(f"*{suffix}"):
+    for path in (path for path in listed(prefix.parent) if path.suffix == suffix):
         number = path.stem.removeprefix(start)
         if path.name.startswith(start) and number.isdecimal() and not path.is_symlink():
             found[int(number)] = path
@@ -94,3 +157,29 @@ class Attic:
         with replacing(place := self.place(path)) as scratch:
             shutil.copy2(path, scratch)
         return place
+
+    def cut(self, log: Path, stays: Callable[[bytes, bool], bool]) -> None:
+        """Leave a log with the lines that stay, and keep a copy if a whole one does not.
+
+        `stays` is also told whether the line is known to be whole, by its newline.
+        """
+        if not log.is_file() or not (text := log.read_bytes()):
+            return
+        *lines, last = text.split(b"\n")
+        stay = [line for line in lines if stays(line, True)]
+        if len(stay) < len(lines) or not stay:
+            self.copy(log)
+        if len(stay) < len(lines) or last:
+            stay += [last] * bool(last and stays(last, False))
+            with replacing(log.resolve()) as scratch:
+                scratch.write_bytes(b"".join(line + b"\n" for line in stay))
+
+    def notice(self, fresh: bool) -> str:
+        """What to tell the user. Empty if nothing was kept."""
+        if not (names := [path.name for path in self.kept]):
+            return ""
+        folders = " and ".join(dict.fromkeys(str(path.parent) for path in self.kept))
+        return (
+            f"accum: this run would overwrite an earlier one's work, which is kept in {folders}: "
+            f"{', '.join(names[:12])}{', ...' * (len(names) > 12)}."
+        ) + " To go on with a run instead, use --resume." * fresh

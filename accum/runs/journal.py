@@ -21,7 +21,7 @@ FORMAT = 1
 
 def read(path: Path) -> list[dict[str, Any]]:
     """The records of a journal. A last line that a kill cut short is left out."""
-    *lines, _ = path.read_text(encoding="utf-8-sig").split("\n")
+    lines = path.read_text(encoding="utf-8-sig").split("\n")
     records = []
     for number, line in enumerate(lines, 1):
         if not line.strip():
@@ -30,6 +30,8 @@ def read(path: Path) -> list[dict[str, Any]]:
             record = json.loads(line)
             version, _ = int(record["format"]), int(record["position"])
         except (KeyError, TypeError, ValueError):
+            if number == len(lines):
+                break
             raise ConfigError(f"{path}, line {number}: not a record of accum's. Remove the line.") from None
         if version > FORMAT:
             raise ConfigError(

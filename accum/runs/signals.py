@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
@@ -19,6 +20,12 @@ def exit_status(number: int) -> int:
 
 _shield = SimpleNamespace(up=False)
 _fork = threading.local()
+_asked: list[float] = []  # when the signals came
+
+
+def waited() -> float:
+    """The seconds since the run was first asked to stop. 0 if it has not been."""
+    return next((time.monotonic() - when for when in _asked[:1]), 0.0)
 
 
 def _before_fork() -> None:
@@ -58,12 +65,14 @@ def handled(note: Callable[[int], None]) -> Iterator[None]:
 
     def handle(number: int, _: object) -> None:
         if os.getpid() == owner:
+            _asked.append(time.monotonic())
             note(number)
         elif number == signal.SIGTERM:  # a forked child, on a system that cannot shield it
             os._exit(exit_status(number))
 
     with ExitStack() as stack:
         stack.callback(setattr, _shield, "up", _shield.up)
+        stack.callback(_asked.clear)
         _shield.up = True
         for number in STOPS if threading.current_thread() is threading.main_thread() else ():
             stack.callback(signal.signal, number, signal.signal(number, handle) or signal.SIG_DFL)

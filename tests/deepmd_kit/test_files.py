@@ -5,11 +5,13 @@ import os
 import resource
 import signal
 
+import numpy as np
 import pytest
 
 from accum.deepmd import curves
 from accum.deepmd.run.loop import Loop
 
+from . import systems
 from .jobs import by_updates, call, multi_task, only, training
 
 
@@ -78,7 +80,7 @@ def test_a_save_that_fails_names_the_file_and_the_cause(bench, capsys, monkeypat
     monkeypatch.setattr(Loop, "_save", save)
     job = bench.job(training(save_freq=1)).run("accum", status=1)
     assert f"{job.checkpoint(2).name} cannot be written: File too large" in capsys.readouterr().err
-    assert job.saved() == [1] and job.checkpoint().is_file() and not list(job.folder.glob(".*"))
+    assert job.saved() == [1] and job.checkpoint().is_file() and not list(job.folder.glob(".*.partial"))
 
 
 def test_two_runs_in_one_folder_and_a_task_with_a_space(bench):
@@ -103,3 +105,41 @@ def test_plot_reads_a_header_that_was_glued_onto_a_row(tmp_path):
     header = "# step rmse_trn lr\n"
     (tmp_path / "lcurve.out").write_text(f"{header} 1 5.0 0.1\n 2 4.{header} 2 3.0 0.1\n")
     assert curves.read_run(str(tmp_path)).columns["rmse_trn"] == {1: 5.0, 2: 3.0}
+
+
+@pytest.mark.parametrize("cut", range(12))
+def test_plot_takes_a_last_row_without_a_newline_if_it_is_whole(tmp_path, cut):
+    curve = "# step rmse_trn lr\n 1 5.00e+00 1.0e-02\n 2 3.00e+00 1.0e-03"
+    journal = "\n".join(
+        json.dumps({"format": 1, "position": n, "step_unit": "update", "loss": n}) for n in (1, 2)
+    )
+    for name, text in (("lcurve.out", curve), ("accum.jsonl", journal)):
+        (tmp_path / name).write_text(text[: len(text) - cut])
+    columns = curves.read_run(str(tmp_path)).columns
+    assert list(columns["rmse_trn"]) == list(columns["loss"]) == ([1] if cut else [1, 2])
+
+
+def test_an_array_that_is_cut_short_is_named(bench, capsys, workers):
+    folder = bench.folder / "data" / "set.000"
+    for name, size in [("force", 200), ("coord", 60), ("energy", 0)]:
+        whole = (folder / f"{name}.npy").read_bytes()
+        os.truncate(folder / f"{name}.npy", size)
+        assert f"{folder / name}.npy is cut short" in refused(bench.job(), capsys)
+        (folder / f"{name}.npy").write_bytes(whole)
+    start = bench.start
+    workers(1)
+    np.save(folder / "force.npy", np.load(folder / "force.npy")[:3])
+    bench.job().run("accum", *start, status=1)
+    assert f"{folder / 'force.npy'} has the shape (3, 18), but coord.npy has 4" in capsys.readouterr().err
+
+
+@only("pt")
+def test_an_hdf5_file_that_is_cut_short_is_named(bench, capsys):
+    os.truncate(path := systems.hdf5(bench.folder / "all.hdf5", bench.data), 900)
+    assert "all.hdf5 is cut short" in refused(bench.use(path).job(), capsys)
+
+
+@only("pd")
+def test_cinn_is_refused_by_name(bench, capsys, monkeypatch):
+    monkeypatch.setenv("CINN", "1")
+    assert "CINN=1 is not supported" in refused(bench.job(), capsys)

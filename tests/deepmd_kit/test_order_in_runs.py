@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import launch
@@ -268,7 +269,6 @@ def test_no_two_threads_parse_a_header_at_once(bench, monkeypatch, order):
 
 
 @only("pt")
-@pytest.mark.filterwarnings("ignore:Exception in thread QueueFeederThread")  # Python closes its pipe twice
 def test_a_reader_that_dies_is_named(bench, workers, children, monkeypatch, capsys):
     def train(*arguments, real=Loop.train):
         for child in children()[:1]:
@@ -280,6 +280,26 @@ def test_a_reader_that_dies_is_named(bench, workers, children, monkeypatch, caps
     monkeypatch.setattr(Loop, "train", train)
     bench.job(by_updates(), training(numb_steps=100)).run("accum", *start, status=1)
     assert "reads the data died" in capsys.readouterr().err and not children()
+
+
+@only("pd")
+@pytest.mark.parametrize(("fault", "message"), [("killed", "data died"), ("stuck", "does not answer")])
+def test_no_wait_on_a_reader_lasts(bench, workers, children, monkeypatch, capsys, fault, message):
+    trainer = os.getpid()
+
+    def send(pipe, data, *rest, real=Connection._send):
+        if os.getpid() != trainer:
+            real(pipe, data[: len(data) // 2], *rest)
+            os.kill(*((os.getpid(), signal.SIGKILL) if fault == "killed" else (trainer, signal.SIGTERM)))
+            time.sleep(600)
+        real(pipe, data, *rest)
+
+    start = bench.start
+    workers(2)
+    monkeypatch.setattr(Connection, "_send", send)
+    monkeypatch.setattr("accum.deepmd.data.reader._PATIENCE", 2)
+    bench.job(by_updates()).run("accum", *start, status=1)
+    assert message in capsys.readouterr().err and not children()
 
 
 def running(pid):

@@ -18,7 +18,9 @@ EVERY = training(save_freq=1, disp_freq=1)
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+    return {
+        path.name: path.read_bytes() for path in folder.iterdir() if path.is_file() and path.suffix != ".lock"
+    }
 
 
 def stopped(job, program, *flags, at=2):

@@ -156,7 +156,13 @@ def test_one_rank_abandons_a_window_that_the_other_has_finished(framework, backe
 
 
 STAND_INS = {
-    "srun": 'shift; echo $$ > step.pid; exec "$@"',
+    # As the real one does, it answers SIGTERM by killing the step, and passes SIGUSR1 on.
+    "srun": """
+        if [ "$1" = --help ]; then echo "      --ignore-signals=signal[,signal...]"; exit; fi
+        shift; trap 'kill -KILL $step' TERM; trap 'kill -USR1 $step' USR1
+        if [ "$1" = --ignore-signals=TERM ]; then shift; trap : TERM; fi
+        "$@" & step=$!; echo $step > step.pid
+        while kill -0 $step 2> /dev/null; do wait $step; status=$?; done; exit $status""",
     "scancel": 'test "$*" = "--signal=TERM 7" && kill -TERM $(cat step.pid)',
     "scontrol": 'if [ "$1" = show ]; then echo 127.0.0.1; else echo "$*" >> scontrol.txt; fi',
     "torchrun": f'exec "{sys.executable}" -m torch.distributed.run "$@"',
@@ -208,10 +214,8 @@ def test_the_slurm_script_through_two_preemptions(bench):
             while not (waiting.exists() and waiting.read_text()):
                 assert process.poll() is None and time.monotonic() < deadline, launch.output(job.folder)
                 time.sleep(0.1)
-            if wait_at == 1:  # preempted: the script and the launcher
-                os.killpg(process.pid, signal.SIGTERM)
-            else:  # near the time limit: the script alone
-                process.send_signal(signal.SIGUSR1)
+            # Preempted, and then near the time limit. The script, srun and the launcher all get it.
+            os.killpg(process.pid, signal.SIGTERM if wait_at == 1 else signal.SIGUSR1)
             assert process.wait(60) == 143
         assert "accum: stopped by SIGTERM" in launch.output(job.folder)
         assert job.saved()[-1] in (wait_at, wait_at + 1)

@@ -6,15 +6,19 @@ import functools
 import gc
 import multiprocessing
 import os
+import queue
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from multiprocessing.connection import Connection
 from typing import Any
 
 from ... import AccumError
+from ...runs import signals
 from ..internals import replaced
 from .order import Pick, Source
 
@@ -22,6 +26,7 @@ Sources = Mapping[tuple[str, bool], Source]
 """By task, and by whether it is for training."""
 Arrays = list[dict[str, Any]]
 
+_PATIENCE = 10.0  # seconds after a signal to stop, for which a worker is still waited for
 _header = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
@@ -67,15 +72,8 @@ def _read(sources: Sources, picks: Sequence[Pick]) -> Arrays:
     return [sources[pick.task, pick.training].read(pick.frames) for pick in picks]
 
 
-_inherited: dict[tuple[str, bool], Source] = {}  # in a worker
-
-
-def _read_inherited(picks: Sequence[Pick]) -> Arrays:
-    return _read(_inherited, picks)
-
-
-def _become_worker(sources: Sources) -> None:
-    _inherited.update(sources)
+def _serve(sources: Sources, pipe: Connection) -> None:
+    """The life of a worker."""
     gc.freeze()  # what the parent left as garbage may hold a device's memory
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
@@ -84,6 +82,69 @@ def _become_worker(sources: Sources) -> None:
         os._exit(0)
 
     threading.Thread(target=end_with_parent, daemon=True).start()
+    while True:
+        picks = pipe.recv()
+        try:
+            pipe.send(_read(sources, picks))
+        except Exception as error:
+            error.__dict__["__notes__"] = [f"In a process that reads the data:\n{traceback.format_exc()}"]
+            pipe.send(error)
+
+
+class _Pool:
+    """Each worker has a pipe of its own, which closes when it dies, even in the middle of an answer.
+
+    `ProcessPoolExecutor` has one for all, and would wait for the rest of that answer for ever.
+    """
+
+    def __init__(self, sources: Sources, workers: int) -> None:
+        fork = multiprocessing.get_context("fork")
+        self._idle: queue.SimpleQueue[Connection] = queue.SimpleQueue()
+        self._processes = []
+        for _ in range(workers):
+            ours, theirs = fork.Pipe()
+            self._processes.append(fork.Process(target=_serve, args=(sources, theirs), daemon=True))
+            self._processes[-1].start()
+            theirs.close()
+            self._idle.put(ours)
+        self._threads = ThreadPoolExecutor(workers)
+
+    def _ask(self, picks: Sequence[Pick]) -> Arrays:
+        pipe = self._idle.get()
+        try:
+            pipe.send(picks)
+            answer = pipe.recv()
+        except (EOFError, OSError) as error:
+            raise AccumError(
+                "A process that reads the data died, perhaps for lack of memory. Go on with --resume, and "
+                "set NUM_WORKERS lower; with 0 the training process reads."
+            ) from error
+        finally:
+            self._idle.put(pipe)
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def start(self, picks: Sequence[Pick]) -> Callable[[], Arrays]:
+        future = self._threads.submit(self._ask, picks)
+
+        def result() -> Arrays:
+            while not wait([future], timeout=0.5).done:
+                if signals.waited() > _PATIENCE:
+                    raise AccumError(
+                        "The run was asked to stop, and a process that reads the data does not answer. Check "
+                        "the data's disk, and go on with --resume."
+                    )
+            return future.result()
+
+        return result
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.kill()
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for process in self._processes:
+            process.join(_PATIENCE)
 
 
 def _workers(sources: Sources) -> int:
@@ -98,17 +159,15 @@ class Reader:
 
     def __init__(self, sources: Sources) -> None:
         self._sources, self.workers = sources, _workers(sources)
-        self._pool: Executor | None = None
+        self._pool: _Pool | None = None
 
     def start(self, picks: Sequence[Pick]) -> Callable[[], Arrays]:
         """Begin to read. The function that this returns waits for the batches."""
         if not self.workers:
             return functools.partial(self.read, picks)
         if self._pool is None:
-            fork = multiprocessing.get_context("fork")
-            self._pool = ProcessPoolExecutor(self.workers, fork, _become_worker, (self._sources,))
-        with _naming_a_death():
-            return _naming_a_death()(self._pool.submit(_read_inherited, picks).result)
+            self._pool = _Pool(self._sources, self.workers)
+        return self._pool.start(picks)
 
     def read(self, picks: Sequence[Pick]) -> Arrays:
         """Here and now."""
@@ -116,16 +175,5 @@ class Reader:
 
     def close(self) -> None:
         if self._pool is not None:
-            self._pool.shutdown(cancel_futures=True)
+            self._pool.close()
             self._pool = None
-
-
-@contextmanager
-def _naming_a_death() -> Iterator[None]:
-    try:
-        yield
-    except BrokenExecutor as error:
-        raise AccumError(
-            "A process that reads the data died, perhaps for lack of memory. Go on with --resume, and set "
-            "NUM_WORKERS lower; with 0 the training process reads."
-        ) from error

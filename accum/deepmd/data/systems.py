@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 
-from ... import ConfigError
+from ... import AccumError, ConfigError
 from ..internals import replaced
+from . import arrays
 from .batch import Frame
 from .order import Deck, Numbers, Source
 
@@ -88,7 +89,14 @@ class Systems(Source):
         from deepmd.utils.path import DPH5Path
 
         with replaced(DPH5Path, load_numpy=_lazily):
-            return [self._systems[frame.system].get_single_frame(frame.number, 1) for frame in frames]
+            return [self._read_one(frame) for frame in frames]
+
+    def _read_one(self, frame: Frame) -> dict[str, Any]:
+        try:
+            return self._systems[frame.system].get_single_frame(frame.number, 1)
+        except (EOFError, IndexError, OSError, RuntimeError, ValueError) as error:
+            cause = next(arrays.faults(Path(frame.path), counting=True), error)
+            raise AccumError(f"Frame {frame.number} of {frame.path} cannot be read: {cause}") from error
 
     def read(self, frames: Sequence[Frame]) -> dict[str, Any]:
         each, data = self._read_each(frames), self._systems[frames[0].system]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ from dargs.dargs import ArgumentError
 
 from ... import ConfigError
 from ... import config as schema
+from ..data import arrays
 from ..internals import check_release, log
 from ..trainers import Variant
 from . import reading
@@ -83,7 +85,14 @@ def _normalized(variant: Variant, content: dict[str, Any], borrowed_model: bool)
     except KeyError as error:
         raise ConfigError(f"the key {error} is needed but missing.") from None
     except (ArgumentError, AssertionError, AttributeError, RuntimeError, TypeError, ValueError) as error:
-        raise ConfigError(" ".join(str(error).split())[:500]) from None
+        raise ConfigError(
+            repr(re.sub(r"[ \n]+", " ", str(error)).strip()[:500])[1:-1].replace("\\'", "'")
+        ) from None
+
+
+def full_model(variant: Variant, content: dict[str, Any]) -> dict[str, Any]:
+    """The section `model` of a checked input, as stock would store it."""
+    return _normalized(variant, content, borrowed_model=False)["model"]
 
 
 def _data_sections(training: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -113,6 +122,13 @@ def _check_data(variant: Variant, section: str, data: dict[str, Any]) -> None:
             for folder in found:
                 if not any(Path(folder).glob("set.*/coord.npy")):
                     raise ConfigError(f"{where}: {folder} has no set.*/coord.npy.")
+                for fault in arrays.faults(Path(folder)):
+                    raise ConfigError(f"{where}: {fault}")
+        elif Path(system).is_file() and not variant.setup.is_database(system):
+            try:
+                process_systems(system)
+            except OSError as error:
+                raise ConfigError(f"{where}: {system} is cut short or is no HDF5 file ({error}).") from None
     if data.get("sys_probs") is not None and not any(map(variant.setup.is_database, paths)):
         _check_chances(section, data["sys_probs"], len(process_systems(systems, data.get("rglob_patterns"))))
 

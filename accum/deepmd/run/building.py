@@ -57,6 +57,7 @@ def constructing(variant: Variant, stock: Any, call: dict[str, Any], wanted: boo
     origin.training, origin.restart, origin.wanted = training, call.get("restart_model"), wanted
     origin.validating = call.get("config", {}).get("validating")
     origin.weights = call.get("init_model") or call.get("finetune_model")
+    origin.finetunes = bool(call.get("finetune_model"))
     origin.epoch_batches = 1 if counts_epochs(training) else None
     if not wanted:
         yield

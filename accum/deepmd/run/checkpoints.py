@@ -15,7 +15,6 @@ from . import finite
 
 KEY = "accum"
 FORMAT = 2
-ADVICE = " Name another checkpoint, or use --resume, which takes the newest that loads."
 
 
 def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
@@ -27,21 +26,10 @@ def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def read(framework: Framework, path: Path | str) -> dict[str, Any]:
-    try:
-        checkpoint = framework.load(str(path))
-    except MemoryError:
-        raise
-    except Exception as error:  # what a damaged pickle or archive raises has no one kind
-        cause = f"it is cut short, damaged or no checkpoint ({type(error).__name__}, {_size(path)} bytes)"
-        cause = str(error.strerror) if isinstance(error, PermissionError) else cause
-        raise ConfigError(f"{path} does not load: {cause}.{ADVICE}") from error
+    checkpoint = files.load(Path(path), framework.load)
     if not isinstance(checkpoint, dict):
-        raise ConfigError(f"{path} holds a {type(checkpoint).__name__}, and no checkpoint.{ADVICE}")
+        raise files.Damaged(f"{path} holds a {type(checkpoint).__name__}, and no checkpoint.")
     return checkpoint
-
-
-def _size(path: Path | str) -> int:
-    return Path(path).stat().st_size
 
 
 def own_part(checkpoint: dict[str, Any], path: Path | str | None, step_unit: str) -> dict[str, Any]:
@@ -85,11 +73,4 @@ def write(trainer: Trainer, checkpoint: dict[str, Any], path: Path, addition: di
         )
     if "optimizer" in checkpoint:
         checkpoint = {**checkpoint, KEY: {"format": FORMAT, **addition}}
-    with files.replacing(path) as scratch:
-        try:
-            trainer.framework.lib.save(checkpoint, str(scratch))
-        except RuntimeError as error:
-            # PyTorch's writer drops the system's reason. One more write brings it out.
-            with scratch.open("ab") as file:
-                file.write(bytes(1 << 20))
-            raise OSError(str(error).splitlines()[0]) from error
+    files.save(path, lambda scratch: trainer.framework.lib.save(checkpoint, scratch))

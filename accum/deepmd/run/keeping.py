@@ -12,7 +12,7 @@ from ..input.outputs import Outputs
 from ..internals import POINTER, log
 from ..trainers import Origin
 
-_ROW = re.compile(rb'\s*(\d+)\s|.*"position": (\d+)')
+_ROW = re.compile(rb'\s*(\d+)\s|.*"position": (\d+)\D')
 
 
 class Keeper:
@@ -36,14 +36,8 @@ class Keeper:
             self._cut(new)
         for table in outputs.tables:
             self._cut(table)
-        if kept := self._attic.kept:
-            names = [path.name for path in kept]
-            log.warning(
-                "accum: this run would overwrite an earlier one's work, which is kept in %s: %s.%s",
-                " and ".join(dict.fromkeys(str(path.parent) for path in kept)),
-                ", ".join(names[:12]) + ", ..." * (len(names) > 12),
-                " To go on with a run instead, use --resume." * (self._position is None),
-            )
+        if notice := self._attic.notice(fresh=self._position is None):
+            log.warning(notice)
 
     def saved(self, position: int) -> None:
         """The run has a checkpoint of its own, so the one that it started from can go."""
@@ -83,18 +77,10 @@ class Keeper:
                 pointer.unlink()
 
     def _cut(self, path: Path) -> None:
-        """Leave a log with its whole lines up to the position."""
-        if not path.is_file() or not (text := path.read_bytes()):
-            return
-        *lines, torn = text.split(b"\n")
-        rows = [_ROW.match(line) for line in lines]
-        stay = [
-            line
-            for line, row in zip(lines, rows, strict=True)
-            if self._position is not None and not (row and int(row[1] or row[2]) > self._position)
-        ]
-        if len(stay) < len(lines):
-            self._attic.copy(path)
-        if len(stay) < len(lines) or torn:
-            with files.replacing(path.resolve()) as scratch:
-                scratch.write_bytes(b"".join(line + b"\n" for line in stay))
+        """Leave a log with its rows up to the position."""
+
+        def stays(line: bytes, whole: bool) -> bool:
+            row = _ROW.match(line)
+            return self._position is not None and (int(row[1] or row[2]) <= self._position if row else whole)
+
+        self._attic.cut(path, stays)

@@ -10,7 +10,7 @@ from signal import Signals
 from typing import Any, NoReturn
 
 from ... import AccumError, Accumulator, ConfigError, Counters, NonFiniteError, Update
-from ...runs import files, signals
+from ...runs import files, launcher, signals
 from ...runs.journal import Journal
 from .. import curves
 from ..data.batch import Window
@@ -49,6 +49,11 @@ def attach(stock: Any, acc_freq: Any, keys: dict[str, Any]) -> Accumulator:
         raise ConfigError(
             "training.accum.resume works with `accum train` and `dp train`, but a script has built this "
             "trainer already. Drop the key, and build the trainer with restart_model."
+        )
+    if not trainer.origin.wanted and stock.restart_training and getattr(stock, "_lora_enabled", False):
+        raise ConfigError(
+            "The trainer has reset the checkpoint's LoRA adapters. Put training.accum into the input before "
+            "building it."
         )
     loop = Loop(trainer, settings)
     trainer.origin.run = loop.run
@@ -92,6 +97,8 @@ class Loop:
         self._bias_due = stock.change_bias_after_training and bool(windows or self._saved.get("bias_due"))
         with ExitStack() as stack:
             stack.callback(trainer.data.close)
+            if trainer.origin.resumed is None:  # a script's run; a command holds the folder already
+                self._claim_folder(stack)
             stack.enter_context(self._stopper.listening())
             stack.enter_context(reporting.engine_log())
             stack.enter_context(self._feed.reading())
@@ -133,11 +140,30 @@ class Loop:
             if trainer.rank == 0:
                 display.finish()
 
+    def _outputs(self) -> Outputs:
+        stock, origin = self.trainer.stock, self.trainer.origin
+        named = {"save_ckpt": stock.save_ckpt, "disp_file": stock.disp_file}
+        return Outputs(self.trainer.package, {**origin.training, **named}, origin.validating)
+
+    def _claim_folder(self, stack: ExitStack) -> None:
+        launcher.follow()
+        failure = ""
+        try:
+            if self.trainer.rank == 0:
+                stack.enter_context(self._outputs().locked())
+        except ConfigError as error:
+            failure = str(error)
+        if failure := self._first(failure):
+            raise ConfigError(failure)
+
     def _announce(self) -> Keeper:
         """Say what will be done, and make room for it."""
-        trainer, stock, origin = self.trainer, self.trainer.stock, self.trainer.origin
-        named = {"save_ckpt": stock.save_ckpt, "disp_file": stock.disp_file}
-        outputs = Outputs(trainer.package, {**origin.training, **named}, origin.validating)
+        trainer, stock, origin, outputs = (
+            self.trainer,
+            self.trainer.stock,
+            self.trainer.origin,
+            self._outputs(),
+        )
         keeper = Keeper(outputs, origin, self.position if stock.restart_training else None)
         if trainer.rank == 0:
             line = reporting.startup_line(trainer, self.schedule, self.position, self._index)

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import os
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ... import ConfigError
+from ...runs import files, lock
+from ..input import checks
 from ..input.outputs import Outputs
 from ..input.settings import Settings, length_of
 from ..trainers import Variant
-from . import checkpoints, finite
+from . import checkpoints, finite, identity
 
 _SOURCES = ("init_model", "restart", "finetune", "init_frz_model")
 _ARCHIVES = (".pth", ".pte", ".pt2")
@@ -27,7 +31,7 @@ class Start:
     finished: str = ""
     """What to say in place of training, if nothing is left to do."""
     model: Any = None
-    """The section `model`, if the input leaves that to a checkpoint."""
+    """The section `model`, if a checkpoint decides it or a part of it."""
 
 
 def _file(variant: Variant, flag: str, name: str) -> Path:
@@ -36,7 +40,9 @@ def _file(variant: Variant, flag: str, name: str) -> Path:
     return Path(name + variant.suffix * bare)
 
 
-def check_sources(variant: Variant, flags: Mapping[str, Any], step_unit: str) -> None:
+def check_sources(variant: Variant, flags: Mapping[str, Any], step_unit: str) -> dict[str, tuple[Path, Any]]:
+    """The checkpoints that the flags name, by flag."""
+    found = {}
     for flag in filter(flags.get, _SOURCES):
         path, given = _file(variant, flag, flags[flag]), f"--{flag.replace('_', '-')} {flags[flag]}"
         if flag == "finetune" and path.suffix not in (".pt", ".pd", *_ARCHIVES):
@@ -46,24 +52,55 @@ def check_sources(variant: Variant, flags: Mapping[str, Any], step_unit: str) ->
         if path.suffix in _ARCHIVES and not zipfile.is_zipfile(path):
             raise ConfigError(f"{given}: the file is cut short, or is no frozen model. Copy it again.")
         if path.suffix == variant.suffix:
-            checkpoint = checkpoints.read(variant.framework_type(), path)
+            try:
+                found[flag] = path, checkpoints.read(variant.framework_type(), path)
+            except files.Damaged as error:
+                raise ConfigError(
+                    f"{error} Name another checkpoint, or use --resume, which takes the newest that loads."
+                ) from error
             if flag == "restart":
-                checkpoints.own_part(checkpoint, path, step_unit)
+                checkpoints.own_part(found[flag][1], path, step_unit)
+    return found
 
 
-def choose(
+@contextmanager
+def claimed(
     variant: Variant, flags: Mapping[str, Any], content: dict[str, Any], resume: bool = False
-) -> Start:
-    """Writes nothing. `resume` is the flag, and `content` a checked input."""
+) -> Iterator[Start]:
+    """Holds the run's folder, and writes nothing else. `resume` is the flag; `content` is a checked input."""
     from deepmd.utils import argcheck
 
     schema = argcheck.training_args(multi_task="model_dict" in content["model"])
     training = schema.normalize_value(content["training"], trim_pattern="_*")
-    settings, outputs = (
-        Settings.of(content["training"]),
-        Outputs(variant, training, content.get("validating")),
-    )
-    start = Start()
+    outputs = Outputs(variant, training, content.get("validating"))
+    with files.reading(outputs.folder):
+        before = outputs.checkpoints(outputs.prefix)
+        start = _choose(variant, flags, content, resume, outputs, training)
+    if variant.launched_rank():  # it holds no lock, so it must not write
+        start.flags["output"] = os.devnull
+    with nullcontext() if start.finished or variant.launched_rank() else outputs.locked():
+        if not (start.finished or variant.launched_rank()) and outputs.checkpoints(outputs.prefix) != before:
+            raise lock.in_use(outputs.folder)
+        yield start
+
+
+def _go_on_with(start: Start, model: dict[str, Any], path: Path, checkpoint: Any, *free: str) -> None:
+    identity.require_same(model, checkpoint, path, free)
+    if (pinned := identity.with_saved_sel(model, identity.saved_model(checkpoint))) != model:
+        start.model = pinned
+
+
+def _choose(
+    variant: Variant,
+    flags: Mapping[str, Any],
+    content: dict[str, Any],
+    resume: bool,
+    outputs: Outputs,
+    training: Mapping[str, Any],
+) -> Start:
+    start, settings = Start(), Settings.of(content["training"])
+    borrowed = flags.get("use_pretrain_script") and any(flags.get(f) for f in _SOURCES if f != "restart")
+    model = content["model"] if borrowed else checks.full_model(variant, content)
     if flags.get("restart") and not resume:  # a checkpoint that is named by its number outranks the key
         named = _file(variant, "restart", flags["restart"])
         resume = settings.resume and (named.is_symlink() or outputs.number_of(named) is None)
@@ -73,9 +110,12 @@ def choose(
         path, checkpoint = newest
         saved = checkpoints.own_part(checkpoint, path, settings.step_unit)
         start.resumed, start.flags = True, {**dict.fromkeys(_SOURCES), "restart": str(path)}
-        if flags.get("use_pretrain_script"):
-            start.model = checkpoint["model"]["_extra_state"]["model_params"]
-            start.flags["use_pretrain_script"] = False
+        if borrowed:
+            start.model, start.flags["use_pretrain_script"] = identity.saved_model(checkpoint), False
+            if flags.get("finetune"):  # which keeps the input's elements
+                identity.require_same_types(model, checkpoint, path)
+        else:
+            _go_on_with(start, model, path, checkpoint)
         if _is_finished(outputs, training, path, saved):
             start.finished = f"accum: the run has already finished, in {path}. Nothing was changed."
             return start
@@ -85,7 +125,11 @@ def choose(
             if flags.get(flag)
         ]
     else:
-        check_sources(variant, flags, settings.step_unit)
+        named_by = check_sources(variant, flags, settings.step_unit)
+        if "restart" in named_by and not (borrowed or flags.get("force_load")):
+            _go_on_with(start, model, *named_by["restart"], "precision")
+        for flag in named_by.keys() - {"finetune"} if not borrowed else ():
+            identity.require_same_types(model, named_by[flag][1], named_by[flag][0])
     outputs.check(flags)
     return start
 
@@ -98,8 +142,8 @@ def _newest(variant: Variant, outputs: Outputs, warnings: list[str]) -> tuple[Pa
     for path in paths:
         try:
             checkpoint = checkpoints.read(framework, path)
-        except ConfigError as error:
-            fault = str(error).removesuffix(checkpoints.ADVICE)
+        except files.Damaged as error:
+            fault = str(error)
         else:
             if "optimizer" not in checkpoint:
                 fault = f"{path} has no optimizer's state."

@@ -20,6 +20,7 @@ class Origin:
     restart: str | None = None
     weights: str | None = None
     """The checkpoint of `--init-model` or `--finetune`."""
+    finetunes: bool = False
     resumed: bool | None = None
     """Whether `resume` chose `restart`. None if no command built the trainer, so that it could not have."""
     attic: files.Attic = field(default_factory=files.Attic)

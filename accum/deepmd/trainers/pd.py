@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -32,6 +33,12 @@ class PdSetup(Setup):
     def check_installed(self) -> None:
         if importlib.util.find_spec("paddle") is None:
             raise ConfigError(f"paddle is not installed. {_INSTALL}")
+        for name in ("CINN", "JIT"):
+            if os.environ.get(name, "").lower() not in ("", "0", "false"):
+                raise ConfigError(
+                    f"{name}={os.environ[name]} is not supported: it compiles the model and the loss into "
+                    f"one graph, and accum calls them apart. Unset {name}."
+                )
         from paddle import __version__
 
         if __version__.startswith(("1.", "2.")):  # a build from source calls itself 0.0.0
@@ -138,6 +145,7 @@ PD = Variant(
     suffix=".pd",
     framework_type=Paddle,
     ranks_variable="PADDLE_TRAINERS_NUM",
+    rank_variable="PADDLE_TRAINER_ID",
     writer="save_model",
     zero_stage=lambda _: 0,
     stock_acc_freq="sums the gradients of training.acc_freq batches, and runs only part of the schedule",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -43,6 +44,22 @@ class _Flag:
         return float(prefactor * self.label) * self.factor
 
 
+def _adapt_and_load(adapt: Callable[..., Any], path: str, model: Any, **options: Any) -> None:
+    """Stock adds the checkpoint's LoRA adapters to the frozen weights, and then makes new ones.
+
+    That stays for a checkpoint without adapters, or with others than the input asks for.
+    """
+    import torch
+
+    adapt(model, **options)
+    checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    state = checkpoint.get("model", checkpoint)
+    lora = state["_extra_state"]["model_params"].get("lora") or {}
+    if all(lora.get(name) == value for name, value in options.items()):
+        names = {f"model.Default.{name}": name for name in model.state_dict()}
+        model.load_state_dict({name: state[key] for key, name in names.items() if key in state}, strict=False)
+
+
 class PtSetup(TorchSetup):
     @contextmanager
     def constructing(self, origin: Origin) -> Iterator[None]:
@@ -56,6 +73,10 @@ class PtSetup(TorchSetup):
             if device_of(self.package).type == "cpu":
                 stack.enter_context(replaced(torch.cuda, set_device=lambda _: None))
                 stack.enter_context(replaced(self.package.module("train.training"), DDP=cpu_ddp))
+            path = None if origin.finetunes else origin.restart or origin.weights
+            if path and hasattr(module := self.package.module("train.training"), "apply_lora_to_sezm"):
+                adapt = functools.partial(_adapt_and_load, module.apply_lora_to_sezm, path)
+                stack.enter_context(replaced(module, apply_lora_to_sezm=adapt))
             yield
 
     def source(self, data: Any, section: Mapping[str, Any]) -> Source | None:

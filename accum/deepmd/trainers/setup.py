@@ -32,6 +32,10 @@ class _Sample:
         order = Order({"": self.source}, self.origin.seed, "statistics")
         for turn in range(len(self)):
             batch = self.setup.as_loaded(self.source.read(order.of_deck("", self.deck, turn)))
+            if "fparam" in batch:
+                # It holds the default if the system has none. Stock would drop that, and then go by the first
+                # system alone: either all get the default, or it fails at one without.
+                batch["find_fparam"] = np.float32(1)
             yield {name: value for name, value in batch.items() if name not in ("sid", "fid")}
 
 

@@ -30,6 +30,7 @@ class Package:
     suffix: str = ".pt"
     framework_type: type[Framework] = Torch
     ranks_variable: str = "WORLD_SIZE"
+    rank_variable: str = "RANK"
     writer: str = "_write_checkpoint"
     """The trainer's method that calls the framework's `save`."""
     zero_stage: Callable[[Any], int] = lambda stock: stock.sharding.stage
@@ -40,8 +41,16 @@ class Package:
     def module(self, name: str) -> ModuleType:
         return importlib.import_module(f"deepmd.{self.name}.{name}")
 
+    def launched_rank(self) -> int:
+        return int(os.environ.get(self.rank_variable, 0)) if self.launched_ranks() > 1 else 0
+
     def launched_ranks(self) -> int:
         return int(os.environ.get(self.ranks_variable, 1))
+
+
+def inner_of(wrapper: Any) -> Any:
+    """Stock's wrapper of the models and losses, without what makes it parallel."""
+    return getattr(wrapper, "module", None) or getattr(wrapper, "_layers", wrapper)
 
 
 class View:
@@ -52,7 +61,7 @@ class View:
         self.stock, self.package, self.origin = stock, package, origin_of(stock)
         self.framework = package.framework_type()
         self.wrapper, self.optimizer = stock.wrapper, stock.optimizer
-        self.inner = getattr(self.wrapper, "module", None) or getattr(self.wrapper, "_layers", self.wrapper)
+        self.inner = inner_of(self.wrapper)
         self.optimizer_type: str = getattr(stock, "opt_type", "")
         self.tasks: list[str] = stock.model_keys
         self.multi_task: bool = stock.multi_task
