@@ -1,0 +1,1 @@
+"""What any trainer's run needs: its files, signals, log and picture."""
