@@ -99,14 +99,14 @@ def in_order(backend: str, loader: Any, order: Iterator[int], batch_size: int) -
 
 def train(name: str, data: Path) -> None:
     backend, batch_size, wrapped = RUNS[name]
+    if wrapped:
+        import accum.deepmd
     trainer = build(backend, data, batch_size, f"../start.{backend}")
     order = iter(np.random.default_rng(0).integers(0, 2**31, BATCH * UPDATES).tolist())
     trainer.training_data = in_order(backend, trainer.training_dataloader, order, batch_size)
     fixed = itertools.cycle(range(0, 10 * VALIDATION_FRAMES, 10))
     trainer.validation_data = in_order(backend, trainer.validation_dataloader, fixed, 1)
     if wrapped:
-        import accum.deepmd
-
         accum.deepmd.wrap(trainer, acc_freq=BATCH, noise_scale=True, data_order="stock")
     trainer.run()
     Path("peak.json").write_text(json.dumps(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6))

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from .. import Accumulator
+from .. import Accumulator, ConfigError
+from . import plugin, trainers
+from .run.loop import attach
 
 __all__ = ["wrap"]
 
@@ -14,8 +16,7 @@ def wrap(trainer: Any, acc_freq: int = 1, **keys: Any) -> Accumulator:
 
     `keys` are those of `training.accum`, and `gradient_max_norm`, which defaults to the trainer's own.
     """
-    from . import plugin, trainers
-    from .run.loop import attach
-
     plugin.require_hooks(trainers.variant_of(trainer))
+    if not trainers.origin_of(trainer).training:
+        raise ConfigError("accum must see the trainer being built. Move `import accum.deepmd` before that.")
     return attach(trainer, acc_freq, keys)

@@ -1,7 +1,7 @@
-"""Loaded by DeePMD-kit's entry points, so that plain `dp` uses accum for an input with `training.accum`.
+"""Hooks each backend's `Trainer` and `train` when they are imported, and gives the schema accum's keys.
 
-It teaches the schema that key, and hooks each backend's `Trainer` and `train` when they are imported.
-For an input without the key, the hooks only pass the call on, and warn if it sets `acc_freq`.
+Importing `accum.deepmd` does that. For an input without `training.accum`, the hooks only note what the
+trainer is built from, and warn if it sets `acc_freq`.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ def _extend_schema(argcheck: ModuleType) -> None:
         doc = (
             "Gradient accumulation by accum. With this key, even empty, `acc_freq` is exact on every backend."
         )
-        section.add_subfield(Argument("accum", dict, settings.arguments(), optional=True, doc=doc))
+        section.sub_fields["accum"] = Argument("accum", dict, settings.arguments(), optional=True, doc=doc)
         return section
 
     vars(argcheck)["training_args"] = training_args
@@ -199,7 +199,7 @@ def require_hooks(variant: Variant) -> None:
 
 
 class _AfterImport:
-    """The entry points run before these modules exist, and importing them then would slow every `dp`."""
+    """These modules may not be importable yet, and each takes a framework with it."""
 
     def __init__(self) -> None:
         self._finding: set[str] = set()

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from . import lookups, systems
+from . import lookups, systems, threads
 
 UPDATES = 4
 STOCK_ORDER = {"training": {"accum": {"data_order": "stock"}}}
@@ -150,7 +150,6 @@ def call(program, backend, arguments, folder, false_device=True):
 
     import accum.cli
     from accum.deepmd.data.reader import without_races
-    from accum.deepmd.trainers.prefetch import stopped_afterwards
 
     lookups.remember()
     if backend == "pd":
@@ -161,7 +160,7 @@ def call(program, backend, arguments, folder, false_device=True):
     with inside(folder), false_default_device(false_device and backend), contextlib.ExitStack() as stack:
         if program == "dp":  # the race in stock's readers must fail neither the reference nor a later test
             stack.enter_context(without_races())
-            stack.enter_context(stopped_afterwards())
+        stack.enter_context(threads.stopped_afterwards())
         return {"dp": deepmd.main.main, "accum": accum.cli.main}[program](
             [f"--{backend}", *map(str, arguments)]
         )

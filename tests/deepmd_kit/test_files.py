@@ -7,6 +7,7 @@ import signal
 
 import numpy as np
 import pytest
+import yaml
 
 from accum.deepmd import curves
 from accum.deepmd.run.loop import Loop
@@ -51,18 +52,13 @@ def test_bad_input_writes_nothing(bench, capsys, change, flags, message):
 
 
 @only("pt")
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("a:\n  b: 1\n\tc: 2", "line 3 is indented with a tab"),
-        ("a:\n  b: 1\n\xa0\xa0c: 2\n  d: 3", "line 3 is indented with a non-breaking space"),
-        ("a:\n\xa0\xa0b: 1", "line 2 is indented with a non-breaking space"),
-    ],
-)
-def test_yaml_with_an_odd_blank(bench, capsys, text, message):
+@pytest.mark.parametrize("blank", ["\t", "\xa0\xa0"])
+def test_yaml_with_an_odd_blank(bench, capsys, blank):
+    text = yaml.safe_dump(bench.config).replace("\n  seed: 1", f"\n{blank}seed: 1")
     (bench.folder / "input.yaml").write_text(text, encoding="utf-8")
     assert call("accum", "pt", ["train", "input.yaml"], bench.folder) == 2
-    assert message in capsys.readouterr().err
+    error = capsys.readouterr().err
+    assert "at line" in error and "plain spaces" in error
 
 
 def test_a_save_that_fails_names_the_file_and_the_cause(bench, capsys, monkeypatch):

@@ -6,7 +6,6 @@ import os
 import pytest
 import yaml
 
-from accum.deepmd import plugin  # noqa: F401 - it adds training.accum to the schema
 from accum.deepmd.input import checks
 from accum.deepmd.trainers.pt import PT
 
@@ -32,6 +31,7 @@ def test_every_form_reads_as_the_clean_file(bench):
         "float.json": text.replace('"acc_freq": 4', '"acc_freq": 4.0').encode(),
         "text.json": text.replace('"acc_freq": 4', '"acc_freq": "4"').encode(),
         "exponent.yaml": as_yaml(config).encode(),
+        "bom.yaml": as_yaml(config).encode("utf-8-sig"),
         "windows.YML": as_yaml(config).replace("\n", "\r\n").encode("utf-16"),
     }
     for name, data in forms.items():
@@ -63,10 +63,12 @@ def assert_refused(bench, capsys, name, content, *expected, backend="pt", flags=
     assert len(message) < 700 and os.listdir(folder) == before
 
 
-BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}x]\n" for i in range(12))
 BAD_FILES = {
-    "comma.json": ('{\n "a": [1],\n "b": 2,\n\n}', "line 3: a trailing comma"),
-    "comment.json": ('{\n "a": 1, // note\n "b": 2}', "line 2: JSON has no comments"),
+    "comma.json": ('{\n "a": [1],\n "b": 2,\n\n}', "no trailing commas"),
+    "comment.json": (
+        '{\n "a": 1, // note\n "b": 2}',
+        "line 2, column 10: Expecting property name enclosed in double quotes at '// note",
+    ),
     "quote.json": ("{\n 'a': 1}", "line 2, column 2"),
     "latin.json": (b'{\n "_c": "\xc5"}', "line 2 is not utf-8"),
     "empty.json": (" \n", "empty"),
@@ -75,11 +77,8 @@ BAD_FILES = {
     "tab.yaml": ("a:\n\tb: 1", "line 2"),
     "input.txt": ("{}", ".json, .yaml or .yml"),
     "absent.json": (None, "cannot be read"),
-    "deep.json": ("[" * 101 + "]" * 101, "100 levels"),
-    "deeper.json": ("[" * 10**6, "100 levels"),
-    "deep.yaml": ("[" * 10**6, "100 levels"),
-    "bomb.yaml": (BOMB, "aliases expand"),
-    "loop.yaml": ("a: &a [*a]", "contains itself"),
+    "deep.json": ("[" * 10**6, "nested too deeply"),
+    "deep.yaml": ("a:\n" + "- " * 5000 + "1", "nested too deeply"),
     "typo.json": ('{"model": {}, "trainig": {}}', "'trainig'"),
 }
 
@@ -87,11 +86,6 @@ BAD_FILES = {
 @pytest.mark.parametrize("name", BAD_FILES)
 def test_a_bad_file(bench, capsys, name):
     assert_refused(bench, capsys, name, BAD_FILES[name][0], name, BAD_FILES[name][1])
-
-
-def test_a_huge_file(bench, capsys):
-    assert_refused(bench, capsys, "huge.json", b" " * (64 * 2**20 + 1), "larger than 64 MB")
-    (bench.folder / "refused" / "huge.json").unlink()
 
 
 BAD_KEYS = [

@@ -152,17 +152,6 @@ def test_another_version_warns_and_moved_internals_are_named(bench, monkeypatch)
         accum.deepmd.wrap(object())
 
 
-def test_plain_dp_uses_accum_only_with_the_key(bench):
-    """In a new process, where only DeePMD-kit's entry points can have loaded accum."""
-    stock, job = bench.stock(), bench.job(by_updates())
-    dp = Path(sys.executable).with_name("dp")
-    launch.run([dp, f"--{bench.backend}", *job.arguments(*bench.start)], job.folder)
-    job.assert_matches(stock)
-    with pytest.raises(SystemExit, match="2"):
-        bench.job(by_updates(0)).run("dp")
-    assert not (stock.folder / "accum.jsonl").exists() and "accum" not in load(stock.checkpoint())
-
-
 KILLED_WHILE_SAVING = """
 import os, sys, accum.cli
 framework = __import__(sys.argv.pop(1))

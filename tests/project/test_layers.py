@@ -14,7 +14,15 @@ ENGINE = ["errors", "config", "buckets", "window", "lifecycle", "plan", "backend
 ENGINE += ["passes", "parameters", "ownership", "accumulator"]
 TRAINERS = ["deepmd", "mace", "nequip", "lightning"]
 SHARED = ["", "errors", "config", "plan", "backends", "passes", "runs"]
-ORDER = [*ENGINE, "", "runs", *TRAINERS, "cli", "__main__"]  # "" is the package itself: the public names
+ORDER = [
+    *ENGINE,
+    "",
+    "runs",
+    *TRAINERS,
+    "entry",
+    "cli",
+    "__main__",
+]  # "" is the package itself: the public names
 FOREIGN = {"torch", "paddle", "deepmd", "mace", "lightning", "pytorch_lightning", "nequip"}
 
 
@@ -48,7 +56,7 @@ def test_imports_point_to_earlier_layers(module):
             assert ORDER.index(layer(target)) <= ORDER.index(own), target
             if own in TRAINERS and (own, layer(target)) != ("lightning", "nequip"):
                 assert layer(target) in (own, *SHARED), target
-        elif target.split(".")[0] in FOREIGN and own not in (*TRAINERS, "cli"):
+        elif target.split(".")[0] in FOREIGN and own not in (*TRAINERS, "entry", "cli"):
             assert module.startswith(f"accum.backends.{target.split('.')[0]}"), target
 
 

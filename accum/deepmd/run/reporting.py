@@ -143,12 +143,8 @@ def progress(total: int, done: int, unit: str, show: bool = True) -> Iterator[Ca
     if not (show and sys.stderr.isatty()):
         yield lambda: None
         return
-    try:
-        from tqdm.contrib.logging import tqdm_logging_redirect
-    except ImportError:
-        log.info("accum: for a progress bar, pip install tqdm")
-        yield lambda: None
-        return
+    from tqdm.contrib.logging import tqdm_logging_redirect
+
     loggers = [logging.getLogger("deepmd")]
     with tqdm_logging_redirect(total=total, initial=done, unit=unit, loggers=loggers) as bar:
         yield bar.update

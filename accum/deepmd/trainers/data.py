@@ -46,10 +46,6 @@ class Data(Part, ABC):
             batch = self.fetch(pick.task, pick.training)
         return batch and batch._replace(seed=pick.seed)
 
-    def stop_loaders(self) -> None:
-        """End what stock's loaders have already begun to read."""
-        return
-
     @abstractmethod
     def loader_faults(self) -> list[str]:
         """How stock's loaders would repeat frames in this run."""

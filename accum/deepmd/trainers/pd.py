@@ -12,7 +12,6 @@ from ... import ConfigError
 from ..data.batch import Batch
 from ..data.terms import Terms
 from ..internals import log, replaced
-from . import prefetch
 from .base import NEEDS, Variant
 from .compute import Compute
 from .data import Data
@@ -49,7 +48,7 @@ class PdSetup(Setup):
         """Stock opens the systems with its cores divided by all ranks, which can be no thread at all."""
         loaders = self.package.module("utils.dataloader")
         pool = loaders.Pool
-        with prefetch.stopped_afterwards(), replaced(loaders, Pool=lambda threads: pool(max(1, threads))):
+        with replaced(loaders, Pool=lambda threads: pool(max(1, threads))):
             yield
 
     def constructing(self, origin: Origin) -> Scope:
@@ -72,12 +71,6 @@ class PdData(Data):
             return None
         stocks = isinstance(batches, self.view.package.module("utils.dataloader").BufferedIterator)
         return stocks and self.view.of_task(f"{name}loader", task).dataset
-
-    def stop_loaders(self) -> None:
-        every = [self._data(task, training) for task in self.view.tasks for training in (True, False)]
-        prefetch.stop_readers_of(
-            [each for data in every if data is not None for each in (data, *data.systems)]
-        )
 
     def loader_faults(self) -> list[str]:
         return ["a rank repeats one shard of the frames, never shuffled"] if self.view.ranks > 1 else []

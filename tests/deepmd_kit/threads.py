@@ -1,8 +1,4 @@
-"""Ends the threads with which Paddle and its trainer read data ahead.
-
-Stock leaves them running. One that is still reading when Python exits prints a traceback after the
-command's own last words, or aborts a process that had succeeded.
-"""
+"""Ends the threads with which Paddle's stock loaders read ahead, so that they outlive no test."""
 
 from __future__ import annotations
 
@@ -49,11 +45,6 @@ def _stop(chosen: Callable[[threading.Thread], bool]) -> None:
         for thread in running:  # one by one: a reader sleeps a second if its loader is still ending
             stoppers[thread]()
             thread.join(0.5)
-
-
-def stop_readers_of(datasets: list[Any]) -> None:
-    ours = set(map(id, datasets))
-    _stop(lambda thread: id(getattr(getattr(thread, "_source", _loader(thread)), "_dataset", None)) in ours)
 
 
 @contextmanager
