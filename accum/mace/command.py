@@ -5,9 +5,10 @@ from __future__ import annotations
 import argparse
 import math
 import sys
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 from unittest.mock import patch
 
@@ -35,10 +36,10 @@ def _with_our_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     group = parser.add_argument_group("accum")
     group.add_argument(
         "--max_atoms",
-        type=lambda text: text if text == "auto" else _count(text, "an integer >= 1, or auto"),
-        metavar="N|auto",
-        help="run each batch in pieces of whole frames with at most N atoms (one frame at least); "
-        "auto finds N from out-of-memory errors",
+        type=_max_atoms,
+        metavar="N|auto|none",
+        help="hold the inner tensors of at most N atoms at a time, cutting a batch or a frame to do so; "
+        "auto, the default, measures what fits",
     )
     group.add_argument(
         "--acc_freq",
@@ -50,6 +51,11 @@ def _with_our_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     return parser
 
 
+def _max_atoms(text: str) -> int | str:
+    word = text.lower()
+    return word if word in ("auto", "none") else _count(text, "an integer >= 1, auto or none")
+
+
 def _count(text: str, must: str = "an integer >= 1") -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"it is {text!r}, but it must be {must}")
@@ -58,7 +64,11 @@ def _count(text: str, must: str = "an integer >= 1") -> int:
 
 def _run(stock_run: Callable[[argparse.Namespace], None], args: argparse.Namespace) -> None:
     max_atoms, acc_freq = vars(args).pop("max_atoms"), vars(args).pop("acc_freq")
-    if max_atoms is None and acc_freq == 1:
+    if max_atoms is None and acc_freq == 1 and not args.lbfgs and (moved := internals.moved("")):
+        warnings.warn(f"{moved} Until then, this run is MACE's own, with no limit of memory.", stacklevel=2)
+        max_atoms = "none"
+    max_atoms = max_atoms or ("none" if args.lbfgs else "auto")
+    if max_atoms == "none" and acc_freq == 1:
         return stock_run(args)
     if args.lbfgs:
         raise ConfigError(
@@ -67,38 +77,38 @@ def _run(stock_run: Callable[[argparse.Namespace], None], args: argparse.Namespa
         )
     internals.require_seams("")
     internals.warn_if_untested()
+    replacements = _replacements(args, None if max_atoms == "none" else max_atoms, acc_freq)
     with ExitStack() as undo:
-        for place, replacement in _replacements(args, max_atoms).items():
+        for place, replacement in replacements.items():
             module, _, name = place.partition(":")
             owner = internals.module(module)
             undo.enter_context(patch.object(owner, name, partial(replacement, getattr(owner, name))))
-        # MACE's loader then makes the joined batch, so its order and its remainder are stock's.
-        args.batch_size *= acc_freq
         return stock_run(args)
 
 
-def _replacements(args: argparse.Namespace, max_atoms: int | str | None) -> dict[str, Callable[..., Any]]:
+def _replacements(
+    args: argparse.Namespace, max_atoms: int | str | None, acc_freq: int
+) -> dict[str, Callable[..., Any]]:
     """What stands in for each function of MACE that runs a model. Each is first given the original."""
     from . import evaluation, training
-    from .pieces import Cutter
+    from .pieces import Passes
 
-    cutter = Cutter(max_atoms)
-    # Without a number of atoms, the batch sizes that were asked for say what fits.
-    in_training = math.inf if isinstance(max_atoms, int) else args.batch_size
-    in_evaluation = max(in_training, args.valid_batch_size)
-    in_labelling = args.batch_size if max_atoms is None else 1
+    # Without a number of atoms, a window takes the memory of one of its batches at most.
+    max_frames = math.inf if isinstance(max_atoms, int) else args.batch_size
 
-    def evaluate(stock: Any, *rest: Any, **keywords: Any) -> Any:
-        return evaluation.evaluate(stock, cutter, in_evaluation, *rest, **keywords)
+    def train(stock: Any, **keywords: Any) -> None:
+        passes = Passes(keywords["model"], "training", max_atoms, max_frames, args.num_workers)
+        training.train(stock, passes, acc_freq, **keywords)
 
-    return {
-        "tools:train": lambda stock, **keywords: training.train(stock, cutter, in_training, **keywords),
-        "tools.train:evaluate": evaluate,
-        "tools.tables_utils:evaluate": evaluate,
-        "cli.visualise_train:model_inference": lambda stock, *rest, **keywords: evaluation.model_inference(
-            stock, cutter, in_evaluation, *rest, **keywords
-        ),
-        "cli.run_train:apply_pseudolabels_to_pt_head_configs": lambda stock, **keywords: stock(
-            **{**keywords, "batch_size": in_labelling}
-        ),
-    }
+    @lru_cache(maxsize=1)
+    def passes_of(model: Any) -> Passes:
+        return Passes(model, "evaluating", max_atoms, math.inf, args.num_workers)
+
+    evaluators = (
+        "tools.train:evaluate",
+        "tools.tables_utils:evaluate",
+        "cli.visualise_train:model_inference",
+        "tools.multihead_tools:generate_pseudolabels_for_configs",
+        "data:estimate_e0s_from_foundation",
+    )
+    return {"tools:train": train, **dict.fromkeys(evaluators, partial(evaluation.in_pieces, passes_of))}

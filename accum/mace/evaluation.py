@@ -1,62 +1,59 @@
-"""MACE's validation, error tables and plots. They see whole batches, and only the model sees pieces."""
+"""Whatever runs a model and does not train it: validation, tables, plots, pseudolabels and estimated E0s.
+
+MACE's own functions see whole batches, and only the model sees pieces.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+import inspect
+from collections.abc import Callable
 from typing import Any
+from unittest.mock import patch
 
 import torch
+from mace.tools.torch_geometric import Batch
 
-from .pieces import PREDICTIONS, Cutter, Piece, bare, electrostatics_of
+from .pieces import PREDICTIONS, Passes, bare
 
-_REPORTED = (*PREDICTIONS, "interaction_energy")
+_REPORTED = (*PREDICTIONS, "interaction_energy", "charges")
+
+
+class _Inputs(dict[str, Any]):
+    """The model is given a batch as a dict, which no longer says where its frames begin."""
+
+    def __init__(self, batch: Batch) -> None:
+        super().__init__(iter(batch))
+        self.batch = batch
 
 
 class _InPieces:
-    """Stands in for the model, and answers for the batch that `watch` gave out last."""
+    """Stands in for the model."""
 
-    def __init__(self, model: Any, cutter: Cutter, max_frames: float) -> None:
-        # DDP's forward holds a collective, and the ranks have different numbers of pieces.
-        self._model = bare(model)
-        self._cutter, self._max_frames = cutter, max_frames
-        self._batch: Any = None
-        self.parameters = self._model.parameters
+    def __init__(self, model: Any, passes: Passes) -> None:
+        self._model, self._passes = model, passes
 
-    def watch(self, loader: Iterable[Any]) -> Iterator[Any]:
-        """The model is given a batch as a dict, which no longer says where its frames begin."""
-        for batch in loader:
-            self._batch = batch
-            yield batch
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
 
-    def __call__(self, _: dict[str, Any], **wanted: bool) -> dict[str, Any]:
-        def forward(piece: Piece) -> dict[str, Any]:
-            outputs = self._model(self._cutter.inputs(self._batch, piece), **wanted)
+    def to(self, device: Any) -> _InPieces:
+        self._model.to(device)
+        return self
+
+    def __call__(self, inputs: _Inputs, **wanted: bool) -> dict[str, Any]:
+        def call(model: Any, own: dict[str, Any]) -> dict[str, Any]:
+            outputs = model(dict(own), **wanted)
             return {name: outputs[name].detach() for name in _REPORTED if outputs.get(name) is not None}
 
-        with electrostatics_of(self._batch, self._model):
-            parts = self._cutter.run(self._batch, self._max_frames, lambda pieces: list(map(forward, pieces)))
+        parts = self._passes.run(self._model, inputs.batch, call, lambda run, pieces: list(map(run, pieces)))
+        if len(parts) == 1:
+            return parts[0]
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 
-def evaluate(
-    stock: Callable[..., Any], cutter: Cutter, max_frames: float, model: Any, data_loader: Any, **rest: Any
-) -> Any:
-    """Stands in for `mace.tools.evaluate`, and runs it."""
-    cut = _InPieces(model, cutter, max_frames)
-    return stock(model=cut, data_loader=cut.watch(data_loader), **rest)
-
-
-def model_inference(
-    stock: Callable[..., Any],
-    cutter: Cutter,
-    max_frames: float,
-    all_data_loaders: dict[str, Any],
-    model: Any,
-    *rest: Any,
-    **keywords: Any,
-) -> Any:
-    """Stands in for the function behind MACE's plots, and runs it."""
-    cut = _InPieces(model, cutter, max_frames)
-    return stock(
-        {name: cut.watch(loader) for name, loader in all_data_loaders.items()}, cut, *rest, **keywords
-    )
+def in_pieces(passes_of: Callable[[Any], Passes], stock: Callable[..., Any], *args: Any, **named: Any) -> Any:
+    """Stands in for `stock`, one of whose arguments is a model, and runs it."""
+    given = inspect.signature(stock).bind(*args, **named).arguments
+    name = "model" if "model" in given else "foundation_model"
+    model = bare(given[name])  # DDP's forward holds a collective, and ranks have different numbers of pieces
+    with patch.object(Batch, "to_dict", lambda batch: _Inputs(batch)):
+        return stock(**{**given, name: _InPieces(model, passes_of(model))})

@@ -16,14 +16,16 @@ TESTED_VERSION = "0.3.17"
 _RELIED_ON = {
     "cli.run_train:main": "",
     "cli.run_train:run": "args",
-    "cli.run_train:apply_pseudolabels_to_pt_head_configs": None,
     "cli.visualise_train:model_inference": "all_data_loaders model output_args device distributed",
+    "data:estimate_e0s_from_foundation": "foundation_model foundation_e0s collections_train z_table device",
     "modules.loss:reduce_loss": "raw_loss ddp",
     "tools:build_default_arg_parser": "",
     "tools:train": None,
+    "tools.multihead_tools:generate_pseudolabels_for_configs": None,
     "tools.tables_utils:evaluate": "model loss_fn data_loader output_args device",
     "tools.train:evaluate": "model loss_fn data_loader output_args device",
     "tools.train:take_step": "model loss_fn batch optimizer ema output_args max_grad_norm device",
+    "tools.train:train_one_epoch": None,
 }
 
 
@@ -37,14 +39,20 @@ def require_installed() -> None:
         raise ConfigError('MACE is not installed. Install it with: pip install "accum[mace]"')
 
 
-def require_seams(*prefixes: str) -> None:
-    """Fail clearly if MACE has moved something whose name begins with one of `prefixes`."""
+def moved(*prefixes: str) -> str | None:
+    """The message, if MACE has moved something whose name begins with one of `prefixes`."""
     for name, expected in _RELIED_ON.items():
         if name.startswith(prefixes) and not _is_intact(name, expected):
-            raise ConfigError(
+            return (
                 f"MACE {_version()} has moved or changed mace.{name.replace(':', '.')}, which accum relies "
-                f"on. Install the tested version: pip install mace-torch=={TESTED_VERSION}"
+                f"on. Install the tested version with `pip install mace-torch=={TESTED_VERSION}`."
             )
+    return None
+
+
+def require_seams(*prefixes: str) -> None:
+    if message := moved(*prefixes):
+        raise ConfigError(message)
 
 
 def warn_if_untested() -> None:

@@ -12,6 +12,7 @@ import mace.cli.run_train
 import pytest
 import torch
 from mace import modules, tools
+from mace.modules.symmetric_contraction import SymmetricContraction
 
 from accum.mace.command import main as accum_mace
 
@@ -47,6 +48,7 @@ class Run:
     ema: torch.Tensor = None
     start: torch.Tensor = None
     records: list = field(default_factory=list)  # the lines of MACE's results file
+    widest: int = 0  # the most atoms that a product block has worked on at once
     passes: list = field(default_factory=list)  # (training, frames, atoms) of each call of the model
 
 
@@ -70,6 +72,8 @@ def run(command, folder, argv):
         result.ema = flat(keywords["ema"].shadow_params) if keywords["ema"] else result.weights
 
     def note_pass(module, inputs, _):
+        if isinstance(module, SymmetricContraction):
+            result.widest = max(result.widest, len(inputs[0]))
         if isinstance(module, MODELS):
             ptr = inputs[0]["ptr"]
             learning = any(p.requires_grad for p in module.parameters())
@@ -117,4 +121,5 @@ def assert_cut(ours, reference, max_atoms):
         return {learning for learning, frames, atoms in run.passes if frames > 1 and atoms > max_atoms}
 
     assert over(reference) == {True, False} and not over(ours)
+    assert ours.widest <= max_atoms < 192 <= reference.widest, "a frame of water should be cut"
     assert any(frames > 1 for _, frames, _ in ours.passes), "small frames should share a piece"

@@ -53,7 +53,7 @@ def status_of(*argv):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--max_atoms 0", "--max_atoms: it is '0', but it must be an integer >= 1, or auto"),
+        ("--max_atoms 0", "--max_atoms: it is '0', but it must be an integer >= 1, auto or none"),
         ("--max_atoms many", "--max_atoms: it is 'many'"),
         ("--acc_freq -2", "--acc_freq: it is '-2', but it must be an integer >= 1"),
         ("--acc_freq 1.5", "--acc_freq: it is '1.5'"),
@@ -76,7 +76,9 @@ def test_a_flag_before_the_command_is_not_dropped(capsys):
 def test_the_help_has_both_sets_of_flags(capsys):
     assert status_of("--help") == 0
     text = capsys.readouterr().out
-    assert all(words in text for words in ("accum mace", "--max_atoms N|auto", "--acc_freq K", "--r_max"))
+    assert all(
+        words in text for words in ("accum mace", "--max_atoms N|auto|none", "--acc_freq K", "--r_max")
+    )
 
 
 def test_a_missing_package_names_the_extra(monkeypatch, capsys):
@@ -91,6 +93,12 @@ def test_moved_internals_are_named(change, monkeypatch, capsys):
     monkeypatch.setattr(train, "take_step", None if change == "gone" else lambda model, batch: None)
     assert status_of("--name", "x", "--max_atoms", "5") == 2
     assert re.search("mace.tools.train.take_step.* mace-torch==0.3.17", capsys.readouterr().err)
+
+
+def test_moved_internals_only_switch_the_default_off(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(mace.data, "estimate_e0s_from_foundation", None)
+    with pytest.warns(UserWarning, match="estimate_e0s_from_foundation.* this run is MACE's own"):
+        assert run(accum_mace, tmp_path, arguments(data, max_num_epochs=1)).records
 
 
 def test_an_untested_version_warns_and_runs(data, tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from mace import modules
+from mace.modules.symmetric_contraction import SymmetricContraction
 
 from accum import AccumError
 
@@ -16,15 +17,21 @@ from .runs import accum_mace, arguments, assert_same, run, stock
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap is Linux's")
-def test_auto_survives_a_cap_that_the_whole_batch_exceeds(real_data, tmp_path):
-    water = list(frames.read(real_data / "water" / "data_0", range(8), np.random.default_rng(0)))
+@pytest.mark.parametrize(("count", "copies"), [(6, 1), (1, 6)], ids=["a batch", "one frame"])
+def test_by_default_a_run_keeps_below_a_cap_that_stock_exceeds(count, copies, real_data, tmp_path):
+    water = frames.read(real_data / "water" / "data_0", range(count), np.random.default_rng(0))
+    water = [atoms.repeat((copies, 1, 1)) for atoms in water]
     ase.io.write(tmp_path / "train.xyz", water)
     ase.io.write(tmp_path / "valid.xyz", water[:1])
-    argv = arguments(tmp_path, E0s="average", batch_size=8, r_max=4, hidden_irreps="16x0e", max_ell=2)
-    command = [sys.executable, "-m", "mace_trainer.capped", 400, *argv, "--max_atoms=auto"]
+    model = {"r_max": 4, "hidden_irreps": "16x0e", "max_ell": 2, "scaling": "no_scaling"}
+    argv = arguments(tmp_path, E0s="average", batch_size=count, **model)
+    command = [sys.executable, "-m", "mace_trainer.capped", 300, *argv]
     _, output = launch.run(command, tmp_path, MALLOC_MMAP_THRESHOLD_="65536")
-    assert "out of memory on 8 frames; going on with --max_atoms 768" in output
-    assert_same(torch.load(tmp_path / "result.pt", weights_only=False), run(stock, tmp_path / "free", argv))
+    assert "MB left of the limit of the data segment" in output and "ran out of memory" not in output
+    ours = torch.load(tmp_path / "result.pt", weights_only=False)
+    assert max(atoms for learning, _, atoms in ours.passes if learning) < 1152 or count == 1
+    assert ("a frame of 1152 atoms runs its layers on" in output) == (count == 1)
+    assert_same(ours, run(stock, tmp_path / "free", argv))
 
 
 def test_the_benchmark_runs_and_memory_is_bounded(real_data, tmp_path):
@@ -56,36 +63,58 @@ def test_a_failure_late_in_a_batch_counts_no_frame_twice(fails, data, tmp_path):
     reference = run(stock, tmp_path / "stock", arguments(data))
     seen = []
 
-    def on_the_third_piece(training, frames, atoms):
-        seen.extend([frames] * training)
-        return training and len(seen) == 3
+    def on_the_second_piece(training, frames, atoms):
+        seen.extend([atoms] * training)
+        return training and len(seen) == 2
 
-    fails(on_the_third_piece)
-    ours = run(accum_mace, tmp_path / "accum", arguments(data, batch_size=2, acc_freq=3, max_atoms="auto"))
-    assert seen[:3] == [2, 2, 2] and 1 in seen
+    fails(on_the_second_piece)
+    ours = run(accum_mace, tmp_path / "accum", arguments(data, max_atoms=30))
+    assert seen[2] < seen[0]
     assert_same(ours, reference)
 
 
-def test_auto_cuts_validation_too(fails, data, tmp_path):
+def test_validation_is_retried_too(fails, data, tmp_path):
     reference = run(stock, tmp_path / "stock", arguments(data))
     fails(lambda training, frames, atoms: not training and frames > 1 and atoms > 192)
-    assert_same(run(accum_mace, tmp_path / "accum", arguments(data, max_atoms="auto")), reference)
+    assert_same(run(accum_mace, tmp_path / "accum", arguments(data)), reference)
 
 
-@pytest.mark.parametrize(
-    ("max_atoms", "message"),
-    [
-        ("auto", "One frame of 192 atoms does not fit"),
-        (999, "4 frames and 217 atoms .* --max_atoms below 217"),
-    ],
-)
-def test_what_cannot_fit_is_named(max_atoms, message, fails, data, tmp_path):
+def test_a_frame_that_runs_out_of_memory_is_cut(data, tmp_path, monkeypatch):
+    reference, forward = run(stock, tmp_path / "stock", arguments(data)), SymmetricContraction.forward
+
+    def limited(self, features, kinds):
+        if len(features) > 60:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return forward(self, features, kinds)
+
+    monkeypatch.setattr(SymmetricContraction, "forward", limited)
+    assert_same(run(accum_mace, tmp_path / "accum", arguments(data)), reference)
+
+
+def test_what_cannot_fit_is_named(fails, data, tmp_path):
     fails(lambda training, frames, atoms: atoms > 100)
-    with pytest.raises(AccumError, match=message):
-        run(accum_mace, tmp_path, arguments(data, max_atoms=max_atoms))
+    with pytest.raises(
+        AccumError, match="One frame of 192 atoms does not fit in memory, even with its layers"
+    ):
+        run(accum_mace, tmp_path, arguments(data))
+
+
+def test_blocks_of_a_users_own_are_not_cut(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(modules.EquivariantProductBasisBlock, "__module__", __name__)
+    monkeypatch.setattr(
+        sys.modules[__name__],
+        "EquivariantProductBasisBlock",
+        modules.EquivariantProductBasisBlock,
+        raising=False,
+    )
+    assert run(accum_mace, tmp_path, arguments(data, max_atoms=20, max_num_epochs=1)).widest == 192
 
 
 def test_other_errors_pass_through(fails, data, tmp_path):
     fails(lambda training, frames, atoms: training, RuntimeError("a bug in the model"))
     with pytest.raises(RuntimeError, match="a bug in the model"):
-        run(accum_mace, tmp_path, arguments(data, max_atoms="auto"))
+        run(accum_mace, tmp_path, arguments(data))
+
+
+def test_on_the_pretend_device(data, tmp_path):
+    launch.run([sys.executable, "-m", "mace_trainer.on_pretend", data], tmp_path)

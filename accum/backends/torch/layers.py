@@ -36,7 +36,8 @@ def copy(tensor: Tensor) -> Tensor:
 
 
 def leaf(tensor: Tensor, tracked: bool) -> Tensor:
-    return tensor.detach().requires_grad_(tracked)
+    """A parameter, since a layer may assign it back to itself, as LoRA's do."""
+    return torch.nn.Parameter(tensor.detach(), tracked)
 
 
 def zeros(like: Tensor, shape: Sequence[int]) -> Tensor:
