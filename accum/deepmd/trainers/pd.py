@@ -28,6 +28,18 @@ _INSTALL = (
 )
 
 
+def true_masked_fill() -> Scope:
+    """Paddle's gradient for a tensor of values is unset memory. DPA-3 fills so by default."""
+    import paddle
+
+    def fill(self: Any, mask: Any, value: Any) -> Any:
+        if isinstance(value, paddle.Tensor) and not value.stop_gradient:
+            return paddle.where(mask.expand(self.shape), value, self)
+        return paddle.masked_fill(self, mask, value)
+
+    return replaced(paddle.Tensor, masked_fill=fill)
+
+
 class PdSetup(Setup):
     def check_installed(self) -> None:
         if importlib.util.find_spec("paddle") is None:
@@ -48,7 +60,7 @@ class PdSetup(Setup):
         """Stock opens the systems with its cores divided by all ranks, which can be no thread at all."""
         loaders = self.package.module("utils.dataloader")
         pool = loaders.Pool
-        with replaced(loaders, Pool=lambda threads: pool(max(1, threads))):
+        with replaced(loaders, Pool=lambda threads: pool(max(1, threads))), true_masked_fill():
             yield
 
     def constructing(self, origin: Origin) -> Scope:

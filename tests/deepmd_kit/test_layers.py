@@ -1,0 +1,125 @@
+"""A model with its layers in pieces against the same model alone."""
+
+import copy
+import importlib
+
+import numpy as np
+import pytest
+
+from accum.deepmd.passes.layers import cuttable, in_layers
+from accum.deepmd.trainers.pd import true_masked_fill
+from accum.passes import recompute
+
+from .jobs import DPA1, DPA2, DPA3, FLOAT64, SE_A, merged
+
+DEEP = merged(DPA3, {"repflow": {"nlayers": 3, "e_sel": 9}})
+DYNAMIC = merged(DEEP, {"repflow": {"use_dynamic_sel": True, "smooth_edge_update": True}})
+OTHERWISE = {
+    "use_loc_mapping": False,
+    "exclude_types": [[0, 0]],
+    "repflow": {"optim_update": False, "a_compress_rate": 1, "n_multi_edge_message": 2},
+}
+THREE_BODY = {"use_three_body": True, "three_body_sel": 4, "three_body_rcut": 2.5, "tebd_input_mode": "strip"}
+DESCRIPTORS = {
+    "DPA-3": DEEP,
+    "DPA-3, dynamic": DYNAMIC,
+    "DPA-3, otherwise": merged(DEEP, OTHERWISE),
+    "DPA-3, dynamic and otherwise": merged(DYNAMIC, OTHERWISE),
+    "DPA-3, no angles": merged(DEEP, {"repflow": {"update_angle": False}}),
+    "DPA-2": merged(DPA2, {"repformer": {"nlayers": 2}}),
+    "DPA-2, three-body": merged(
+        DPA2, {"repinit": THREE_BODY, "repformer": {"nlayers": 2, "update_h2": True}}
+    ),
+}
+DPA4 = {"type": "dpa4", "sel": 12, "rcut": 3.5, "channels": 4, "n_radial": 4, "lmax": 1, "n_blocks": 2}
+
+
+@pytest.fixture(autouse=True)
+def as_under_the_command():
+    with true_masked_fill():
+        yield
+
+
+def build(backend, descriptor, **more):
+    from deepmd.utils.argcheck import model_args
+
+    config = {"type_map": ["A", "B"], "descriptor": {**descriptor, **FLOAT64}, **more}
+    config = model_args().normalize_value({**config, "fitting_net": {"neuron": [5], **FLOAT64}})
+    if backend == "pd":  # as its trainer does
+        importlib.import_module("deepmd.pd.utils.env").enable_prim(True)
+    home = {"pt": "pt.model.model", "pd": "pd.model.model", "pt-expt": "pt_expt.model"}[backend]
+    return importlib.import_module(f"deepmd.{home}").get_model(copy.deepcopy(config))
+
+
+def results(backend, model, size=None):
+    """The outputs on two frames, whose last three atoms hear none, and the gradient of a loss on them."""
+    lib = importlib.import_module("paddle" if backend == "pd" else "torch")
+    tensor, rng = lib.to_tensor if backend == "pd" else lib.tensor, np.random.default_rng(0)
+    coord = rng.uniform(-2, 2, (2, 12, 3))
+    coord[:, 9:] = [[6, 0, 0], [0, 6, 0], [0, 0, 6]]
+    inputs = (
+        tensor(coord),
+        tensor(rng.integers(0, 2, (2, 12))),
+        tensor(np.tile(np.eye(3).ravel() * 12, (2, 1))),
+    )
+    if backend == "pt-expt":  # as its trainer does
+        inputs[0].requires_grad_()
+    (lib.seed if backend == "pd" else lib.manual_seed)(0)
+    model.clear_gradients(False) if backend == "pd" else model.zero_grad()
+    with in_layers(model, size or 10**9):
+        outputs = model(*inputs)
+    found = {name: outputs[name] for name in ("energy", "force", "virial")}
+    sum((value * value).sum() for value in found.values()).backward()
+    found |= {name: param.grad for name, param in model.named_parameters() if param.grad is not None}
+    return {name: value.detach().numpy().copy() for name, value in found.items()}
+
+
+def assert_cut_changes_nothing(backend, model, monkeypatch):
+    counts, evaluate = set(), recompute._Sum.evaluate
+    monkeypatch.setattr(recompute._Sum, "evaluate", lambda s, t: counts.add(len(s.terms)) or evaluate(s, t))
+    reference, names = results(backend, model), list(model.state_dict())
+    assert cuttable(model) and not counts
+    for size in (3, 5):  # pieces without edges, and pieces across frames
+        ours = results(backend, model, size)
+        assert ours.keys() == reference.keys()
+        for name, value in reference.items():
+            assert np.abs(ours[name] - value).max() <= 1e-11 * max(np.abs(value).max(), 1e-3), name
+    assert counts == {8, 5} and list(model.state_dict()) == names
+    modules = recompute.adapter_for(model).modules(model)
+    assert not any({"forward", "call"} & vars(module).keys() for module in modules)
+
+
+@pytest.mark.parametrize("name", DESCRIPTORS)
+def test_energy_forces_virial_and_gradient(backend, name, monkeypatch):
+    model = build(backend, DESCRIPTORS[name])
+    if (backend, name) == ("pt-expt", "DPA-2"):  # it takes the route for graphs
+        assert not cuttable(model)
+    else:
+        assert_cut_changes_nothing(backend, model, monkeypatch)
+
+
+def test_paddles_dpa3_has_pytorchs_forces():
+    on_torch, on_paddle = build("pt", DEEP), build("pd", DEEP)
+    on_paddle = type(on_paddle).deserialize(on_torch.serialize())
+    np.testing.assert_allclose(results("pd", on_paddle)["force"], results("pt", on_torch)["force"], atol=1e-8)
+
+
+@pytest.mark.parametrize("backend", ["pt", "pt-expt"])
+def test_dpa4(backend, monkeypatch):
+    import torch
+
+    model = build(backend, DPA4, type="dpa4")
+    with torch.no_grad():  # its messages begin at zero
+        for param in model.parameters():
+            param += torch.randn(param.shape, generator=torch.Generator().manual_seed(1)) / 10
+    assert_cut_changes_nothing(backend, model, monkeypatch)
+
+
+def test_what_has_no_such_layers_is_not_cuttable(backend):
+    assert not cuttable(build(backend, SE_A)) and not cuttable(build(backend, DPA1))
+
+
+def test_a_scripted_model_is_not_cuttable():
+    import torch
+
+    assert not cuttable(torch.jit.script(build("pt", DPA3)))
