@@ -16,7 +16,6 @@ from .. import AccumError, ConfigError
 from ..errors import says_out_of_memory
 
 
-
 class Damaged(ConfigError):
     """A file whose bytes were all read, and are no checkpoint. Only such a one may be passed over."""
 

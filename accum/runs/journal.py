@@ -15,10 +15,6 @@ NAME = "accum.jsonl"
 FORMAT = 1
 
 
-
-
-
-
 def read(path: Path) -> list[dict[str, Any]]:
     """The records of a journal. A last line that a kill cut short is left out."""
     lines = path.read_text(encoding="utf-8-sig").split("\n")

@@ -29,16 +29,6 @@ class Run(NamedTuple):
     unit: str | None
 
 
-
-
-
-
-
-
-
-
-
-
 def run_of(name: str, errors: dict[str, Curve], log: Path | None, errors_file: str) -> Run:
     """From the trainer's own errors and the journal `log`."""
     columns, records = dict(errors), journal.read(log) if log else []
@@ -46,7 +36,9 @@ def run_of(name: str, errors: dict[str, Curve], log: Path | None, errors_file: s
         columns[key] = {r["position"]: math.nan if r.get(key) is None else r[key] for r in records}
     columns = {key: curve for key, curve in columns.items() if not all(map(math.isnan, curve.values()))}
     if not columns:
-        raise ConfigError(f"{name} has no rows in {errors_file} or {journal.NAME}. Name a training run's folder.")
+        raise ConfigError(
+            f"{name} has no rows in {errors_file} or {journal.NAME}. Name a training run's folder."
+        )
     return Run(name, columns, records[-1]["step_unit"] if records else None)
 
 
