@@ -40,13 +40,12 @@ def _paddle(suite: Any, size: tuple[int, int]) -> dict[str, Window]:
     ops = SimpleNamespace(
         **public,
         add_=paddle.Tensor.add_,
-        subtract_=paddle.Tensor.subtract_,
         scale_=paddle.Tensor.scale_,
         sum=lambda x, _, dtype, keep: paddle.sum(x, dtype=dtype),
         squared_l2_norm=lambda x: (x * x).sum().reshape([1]),
     )
     if suite.ranks == 1:
-        modules = [f"paddle.{name}" for name in ("scalars", "arithmetic", "gradients", "watch")]
+        modules = [f"paddle.{name}" for name in ("scalars", "arithmetic", "gradients")]
         return {"_C_ops": _swapping(slow, modules, "ops", ops)}
 
     def through_parameters(tensors: list[Any], done: Any = None) -> None:

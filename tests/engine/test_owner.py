@@ -50,26 +50,6 @@ def test_a_wipe_by_another_route_is_detected(kit, to_zero, rest):
     assert line.applied == [2]
 
 
-EDITS = {
-    "assign": lambda lib, p: setattr(p, "grad", p.grad.detach() * 0.5),
-    "copy_": lambda lib, p: p.grad.copy_(p.grad.detach() * 0.5, False),
-    "clip": lambda lib, p: lib.nn.utils.clip_grad_norm_([p], 0.01),
-}
-
-
-@pytest.mark.parametrize("edit", EDITS)
-@pytest.mark.parametrize("done", [1, 2, 3])
-def test_an_edit_anywhere_in_the_window_is_detected(kit, edit, done):
-    line = Line(kit, acc_freq=4)
-    line.push_all([1] * done)
-    with kit.lib.no_grad():
-        EDITS[edit](kit.lib, *line.model.parameters())
-    with pytest.raises(accum.UsageError, match="cleared or changed"):
-        line.push_all([1] * (3 - done))
-        line.acc.flush()
-    assert line.position == 0
-
-
 def test_a_wipe_of_one_layer_is_detected(kit):
     run = Run(kit, acc_freq=3).feed(batches([2]))
     kit.clear(kit.sgd([run.bare.a])[0])

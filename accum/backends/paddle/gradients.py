@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import paddle
@@ -11,7 +10,7 @@ from ...buckets import Spec
 from ..base import Arithmetic, Grads, Tensor, Watch
 from .arithmetic import PaddleArithmetic
 from .scalars import ops
-from .watch import Bell, PaddleWatch, bell_of
+from .watch import Bell, PaddleWatch, bell_of, kinds_of
 
 
 class PaddleGradients:
@@ -33,7 +32,7 @@ class PaddleGradients:
         self.params = self.params + params
         self.specs = [self.spec(p) for p in self.params]
         self.arithmetic = PaddleArithmetic(self.params, self.specs)
-        self._by_size = sorted((p for p in self.params if 0 not in p.shape), key=lambda p: math.prod(p.shape))
+        self._kinds = kinds_of(self.params)
 
     def backward(
         self, roots: list[paddle.Tensor], seeds: list[paddle.Tensor], keep_graph: bool = False
@@ -79,4 +78,4 @@ class PaddleGradients:
             param.clear_gradient(False)
 
     def watch(self) -> Watch:
-        return PaddleWatch(self.params, self._by_size, self._bells)
+        return PaddleWatch(self.params, self._kinds, self._bells)

@@ -12,7 +12,7 @@ from ...errors import AccumError
 from ..base import Arithmetic, Grads, Tensor, Watch
 from .arithmetic import TorchArithmetic
 from .scalars import TorchScalars
-from .watch import TorchWatch
+from .watch import TorchWatch, Untouched, unnoticed
 
 _RUN = torch.autograd.graph._engine_run_backward
 
@@ -90,7 +90,8 @@ class TorchGradients:
                 param.grad = param.grad.clone()
 
     def get(self) -> Grads:
-        return [p.grad for p in self.params]
+        with unnoticed():
+            return [g.detach() if type(g := p.grad) is Untouched else g for p in self.params]
 
     def exist(self, params: Sequence[torch.Tensor]) -> bool:
         return bool([1 for p in params if p.grad is not None])
