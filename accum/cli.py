@@ -19,7 +19,8 @@ commands:
                  and --resume, which goes on from the newest checkpoint if there is one
   verify INPUT   compare the accumulated gradient with that of one large batch, on your model and data
   plot RUN...    draw the errors and the accumulation log of some runs into one PNG
-  mace ARGS...   train as mace_run_train does, with two more flags: --max_atoms and --acc_freq
+  mace ARGS...   train as mace_run_train does, with more flags: --max_atoms, --acc_freq,
+                 --global_batch_size, --resume and --verify
   freeze, test, compress, ...
                  passed on to dp
 
@@ -54,9 +55,12 @@ def _dispatch(argv: list[str]) -> int:
         return mace.main(argv[1:])
     if argv[at] == "plot":
         from .deepmd import curves
+        from .mace.curves import runs_in
         from .runs import plot
 
-        return plot.main(argv[at + 1 :], lambda where: [*map(curves.read_run, curves.runs_in(where))])
+        return plot.main(
+            argv[at + 1 :], lambda where: runs_in(where) or [*map(curves.read_run, curves.runs_in(where))]
+        )
     if importlib.util.find_spec("deepmd") is None:
         raise ConfigError(
             'DeePMD-kit is not installed. Install it with: pip install "deepmd-kit[torch]==3.2.0" '

@@ -18,14 +18,19 @@ _RELIED_ON = {
     "cli.run_train:run": "args",
     "cli.visualise_train:model_inference": "all_data_loaders model output_args device distributed",
     "data:estimate_e0s_from_foundation": "foundation_model foundation_e0s collections_train z_table device",
+    "modules.loss:is_ddp_enabled": "",
     "modules.loss:reduce_loss": "raw_loss ddp",
     "tools:build_default_arg_parser": "",
+    "tools:check_args": "args",
+    "tools:setup_logger": "level tag directory rank",
     "tools:train": None,
+    "tools.distributed_tools:init_distributed": "args",
     "tools.multihead_tools:generate_pseudolabels_for_configs": None,
     "tools.tables_utils:evaluate": "model loss_fn data_loader output_args device",
     "tools.train:evaluate": "model loss_fn data_loader output_args device",
     "tools.train:take_step": "model loss_fn batch optimizer ema output_args max_grad_norm device",
     "tools.train:train_one_epoch": None,
+    "tools.train:valid_err_log": None,
 }
 
 

@@ -70,13 +70,13 @@ class Passes:
         def forward(piece: Piece) -> dict[str, Any]:
             inner = self._starting(float(sizes[piece.where].sum()), piece)
             with layers.in_layers(self._model, inner) if inner < piece.atoms else nullcontext():
-                return call(model, _frames(batch, piece.where).to_dict())
+                return call(model, frames_of(batch, piece.where).to_dict())
 
         def attempt() -> T:
             cuts = [where for group in groups for where in executor.limit.cut(sizes, group)]
             return work(forward, [Piece(at, at.stop - at.start, int(atoms[at].sum())) for at in cuts])
 
-        with _electrostatics_of(batch, self._model):
+        with electrostatics(self._model, is_periodic(batch)):
             needed = max(sizes[group].sum() for group in groups)
             executor.size_up(partial(self._trial, batch, atoms, sizes, call), _FIRST_TRIAL, needed)
             self._say("limit", f"{self._use} with {executor.describe('atoms')}")
@@ -110,7 +110,7 @@ class Passes:
     def _trial(self, batch: Batch, atoms: Any, sizes: Any, call: Call, most: float) -> float:
         largest = int(sizes.argmax())
         where = next(at for at in passes.cut(sizes, most) if largest < at.stop)
-        sample = _frames(batch, where)
+        sample = frames_of(batch, where)
         if sizes[where].sum() > most:
             count = max(math.floor(atoms[largest] * most / sizes[largest]), _FIRST_TRIAL)
             sample = _part_of_a_frame(sample, count) if count < atoms[largest] else sample
@@ -128,7 +128,7 @@ class Passes:
             log.info("accum: %s.", text)
 
 
-def _frames(batch: Batch, where: slice) -> Batch:
+def frames_of(batch: Batch, where: slice | list[int]) -> Batch:
     if where == slice(0, batch.num_graphs):
         return batch
     batch.__data_class__ = Data  # MACE's own class cannot be built empty, which taking a batch apart needs
@@ -151,13 +151,17 @@ def _part_of_a_frame(frame: Batch, count: int) -> Batch:
     return Batch.from_data_list([part]).to(frame.ptr.device)
 
 
+def is_periodic(batch: Batch) -> bool:
+    return batch["pbc"] is not None and bool(batch.pbc.any())
+
+
 @contextmanager
-def _electrostatics_of(batch: Batch, model: Any) -> Iterator[None]:
+def electrostatics(model: Any, periodic: bool) -> Iterator[None]:
     """Make PolarMACE treat each piece as it would the whole batch.
 
     It sums a molecule's electrostatics in real space, unless any frame beside it is periodic.
     """
-    if getattr(model, "pbc_handling", None) != "auto" or not batch.pbc.any():
+    if getattr(model, "pbc_handling", None) != "auto" or not periodic:
         yield
         return
     model.set_electrostatic_pbcs("mixed_periodic")

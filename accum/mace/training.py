@@ -1,76 +1,22 @@
-"""MACE's training loop, with accum making each update."""
+"""One update: MACE's loss, clip, optimizer and EMA, on a batch that runs in pieces."""
 
 from __future__ import annotations
 
-import math
+import dataclasses
 import time
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
-from .. import Accumulator, NonFiniteError
-from . import internals, losses
-from .pieces import PREDICTIONS, Passes, Piece, log
+from .. import Accumulator, NonFiniteError, Update
+from . import dealing, losses, pieces
+from .order import Order
+from .pieces import PREDICTIONS, Passes, Piece
+from .team import Team
 
 
-def train(stock_train: Callable[..., None], passes: Passes, acc_freq: int, **arguments: Any) -> None:
-    """Stands in for `mace.tools.train`, and runs it."""
-    model, wrapper, max_norm = arguments["model"], arguments["distributed_model"], arguments["max_grad_norm"]
-    stock = internals.module("tools.train")
-    stock_epoch = stock.train_one_epoch
-
-    def clip() -> None:
-        # PyTorch's clip, as in MACE. It adds 1e-6 to the norm, and accum's own does not.
-        if max_norm is not None:
-            torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm)
-
-    def epoch(data_loader: Any, **rest: Any) -> None:
-        stock_epoch(data_loader=_joined(data_loader, acc_freq), **rest)
-
-    if acc_freq > 1:
-        updates = math.ceil(len(arguments["train_loader"]) / acc_freq)
-        log.info("accum: an update joins up to %d batches, so an epoch makes %d.", acc_freq, updates)
-    acc = Accumulator(model if wrapper is None else wrapper, arguments["optimizer"], on_gradients=clip)
-    with patch.multiple(stock, train_one_epoch=epoch, take_step=partial(_update, acc, passes)):
-        stock_train(**arguments)
-    acc.close()
-
-
-def _joined(loader: Any, count: int) -> Any:
-    """`loader`, with every `count` batches as one. The last holds those that are left."""
-    if count == 1:
-        return loader
-
-    def windows() -> Iterator[list[int]]:
-        for batches in torch.utils.data.BatchSampler(loader.batch_sampler, count, drop_last=False):
-            yield [frame for batch in batches for frame in batch]
-
-    kept = ("collate_fn", "num_workers", "pin_memory", "multiprocessing_context", "generator")
-    return torch.utils.data.DataLoader(
-        loader.dataset, batch_sampler=windows(), **{name: getattr(loader, name) for name in kept}
-    )
-
-
-def _update(
-    acc: Accumulator,
-    passes: Passes,
-    *,
-    model: Any,
-    loss_fn: Any,
-    batch: Any,
-    ema: Any,
-    output_args: dict[str, bool],
-    device: Any,
-    optimizer: Any,
-    max_grad_norm: float | None,
-) -> tuple[Any, dict[str, Any]]:
-    """Stands in for `take_step`. `acc` already has the optimizer and the clip."""
-    began = time.time()
-    batch = batch.to(device)
-    batch_loss = losses.of_batch(loss_fn, batch)
+def predictor(output_args: dict[str, bool]) -> pieces.Call:
     wanted = {
         "compute_force": output_args["forces"],
         "compute_virials": output_args["virials"],
@@ -83,19 +29,73 @@ def _update(
         outputs = model(inputs, training=True, **wanted)
         return {name: outputs[name] for name in PREDICTIONS if name in outputs}
 
-    def work(forward: Callable[[Piece], Any], pieces: list[Piece]) -> Any:
-        with acc.micro_step() as step:
-            loss = step.backward_pieces(forward, pieces, batch_loss)
-            passes.finished()
-        return loss
+    return call
 
-    try:
-        loss = passes.run(model, batch, call, work, undo=acc.discard)
-    except NonFiniteError as error:
-        raise NonFiniteError(
-            "A batch's gradient is not finite, so training stopped before it could reach the weights. "
-            "Check the data or lower --lr, and go on with --restart_latest."
-        ) from error
-    if ema is not None:
-        ema.update()
-    return loss, {"loss": loss.cpu().numpy(), "time": time.time() - began}
+
+class Updater:
+    """`arguments` are those of `mace.tools.train`. `on_gradients` is called before the clip."""
+
+    def __init__(
+        self,
+        arguments: dict[str, Any],
+        passes: Passes,
+        order: Order,
+        team: Team,
+        on_gradients: Callable[[], object],
+    ) -> None:
+        self._model, self._max_norm = arguments["model"], arguments["max_grad_norm"]
+        self._passes, self._order, self._team, self._on_gradients = passes, order, team, on_gradients
+        self._norm: Any = None
+        wrapper, group = arguments["distributed_model"], torch.distributed.group.WORLD if team.deals else None
+        model = self._model if wrapper is None else wrapper
+        self.acc = Accumulator(model, arguments["optimizer"], on_gradients=self._clip, group=group)
+        self.update: Update | None = None
+        """The latest, with the norm that its gradient had before the clip."""
+
+    def _clip(self) -> None:
+        self._on_gradients()
+        # PyTorch's clip, as in MACE. It adds 1e-6 to the norm, and accum's own does not.
+        if self._max_norm is not None:
+            self._norm = torch.nn.utils.clip_grad_norm_(self._model.parameters(), self._max_norm)
+
+    def take_step(
+        self,
+        *,
+        model: Any,
+        loss_fn: Any,
+        batch: Any,
+        ema: Any,
+        output_args: dict[str, bool],
+        device: Any,
+        **_: Any,
+    ) -> tuple[Any, dict[str, Any]]:
+        """Stands in for MACE's. `acc` already has the optimizer and the clip."""
+        began, team, passes = time.time(), self._team, self._passes
+        batch = batch.to(device)
+        # Every rank has the same weight, since each one's loss already counts it by its frames.
+        if team.deals:
+            batch_loss, periodic = dealing.share_of_loss(loss_fn, batch, team, self._order.idle)
+            weight = self._order.frames / team.size
+        else:
+            batch_loss, periodic, weight = losses.of_batch(loss_fn, batch), False, batch.num_graphs
+
+        def work(forward: Callable[[Piece], Any], parts: list[Piece]) -> tuple[Any, Any]:
+            with self.acc.micro_step() as step:
+                loss = step.backward_pieces(forward, parts, batch_loss, weight)
+                passes.finished()
+            return loss, step.update
+
+        try:
+            with pieces.electrostatics(self._model, periodic):
+                loss, update = passes.run(model, batch, predictor(output_args), work, undo=self.acc.discard)
+        except NonFiniteError as error:
+            raise NonFiniteError(
+                "A batch's gradient is not finite, so training stopped before it could reach the weights. "
+                "Mend the data and go on with --resume, or lower --lr and use --restart_latest."
+            ) from error
+        if ema is not None:
+            ema.update()
+        self.update = (
+            update if self._norm is None else dataclasses.replace(update, grad_norm=float(self._norm))
+        )
+        return loss, {"loss": update.loss if team.deals else loss.cpu().numpy(), "time": time.time() - began}

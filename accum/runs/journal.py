@@ -48,7 +48,9 @@ class Journal:
         self.applied += update.applied
         self.clipped += update.applied and update.grad_norm > (self._max_grad_norm or math.inf)
 
-    def write(self, position: int, counters: Counters, update: Update, suggestion: int | None) -> None:
+    def write(
+        self, position: int, counters: Counters, update: Update, suggestion: int | None, **more: Any
+    ) -> None:
         record = {
             "format": FORMAT,
             "position": position,
@@ -60,6 +62,7 @@ class Journal:
             "clipped": self.clipped / self.applied if self.applied else None,
             "noise_scale": update.noise_scale,
             "suggested_acc_freq": suggestion,
+            **more,
         }
         with files.writing(self.path), self.path.open("a") as file:
             file.write(json.dumps(record) + "\n")

@@ -18,13 +18,17 @@ def in_use(place: Path) -> ConfigError:
     )
 
 
+def of(log: Path) -> Path:
+    return log.resolve().with_name(f".{log.name}.lock")
+
+
 @contextmanager
 def holding(folders: Iterable[Path], logs: Iterable[Path] = ()) -> Iterator[None]:
     """Only rank 0 calls it. A log is locked by itself, since runs may share a folder for their logs."""
     from filelock import FileLock, Timeout
 
     locks = {folder.resolve() / NAME: folder for folder in folders}
-    locks |= {log.resolve().with_name(f".{log.name}.lock"): log for log in logs if not log.is_char_device()}
+    locks |= {of(log): log for log in logs if not log.is_char_device()}
     with ExitStack() as stack:
         for path, place in locks.items():
             try:

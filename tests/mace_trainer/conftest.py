@@ -27,3 +27,15 @@ def data(real_data, tmp_path_factory):
     from . import frames
 
     return frames.write_sets(real_data, tmp_path_factory.mktemp("frames"))
+
+
+@pytest.fixture(scope="session")
+def small(data, tmp_path_factory):
+    """The same files with 9 molecules to train on."""
+    import ase.io
+
+    folder = tmp_path_factory.mktemp("small")
+    for name, count in (("train", 9), ("other", 4), ("valid", 3)):
+        frames = [atoms for atoms in ase.io.read(data / f"{name}.xyz", ":") if len(atoms) < 100]
+        ase.io.write(folder / f"{name}.xyz", frames[:: len(frames) // count][:count])
+    return folder

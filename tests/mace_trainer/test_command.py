@@ -58,8 +58,15 @@ def status_of(*argv):
         ("--acc_freq -2", "--acc_freq: it is '-2', but it must be an integer >= 1"),
         ("--acc_freq 1.5", "--acc_freq: it is '1.5'"),
         ("--max_atomz 5", "unrecognized arguments: --max_atomz"),
-        ("--lbfgs --max_atoms 5", "--lbfgs cannot be used with --max_atoms or --acc_freq, because L-BFGS"),
+        ("--lbfgs --max_atoms 5", "--lbfgs cannot be used with --max_atoms, because L-BFGS"),
         ("--lbfgs --acc_freq 2", "L-BFGS"),
+        ("--lbfgs --resume", "--lbfgs cannot be used with --resume"),
+        ("--global_batch_size 0", "--global_batch_size: it is '0'"),
+        ("--global_batch_size 4 --acc_freq 2", "Keep only one"),
+        ("--data_aug_magmom True --resume", "--data_aug_magmom draws"),
+        ("--batch_size 0", "--batch_size is 0"),
+        ("--train_file gone.xyz", "--train_file: gone.xyz does not exist"),
+        ("--seed 1", "Give --train_file"),
     ],
 )
 def test_bad_flags_exit_with_2_and_write_nothing(flags, message, tmp_path, monkeypatch, capsys):
@@ -112,5 +119,5 @@ def test_a_gradient_that_is_not_finite_stops_the_run(data, tmp_path):
     frames[0].arrays["REF_forces"][0] = np.inf
     ase.io.write(tmp_path / "bad.xyz", frames)
     flags = {"train_file": tmp_path / "bad.xyz", "batch_size": 7, "scaling": "no_scaling", "max_atoms": 20}
-    with pytest.raises(NonFiniteError, match="--restart_latest"):
+    with pytest.raises(NonFiniteError, match="--resume"):
         run(accum_mace, tmp_path, arguments(data, **flags))
