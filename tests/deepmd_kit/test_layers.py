@@ -1,5 +1,6 @@
 """A model with its layers in pieces against the same model alone."""
 
+import contextlib
 import copy
 import importlib
 
@@ -17,7 +18,7 @@ DYNAMIC = merged(DEEP, {"repflow": {"use_dynamic_sel": True, "smooth_edge_update
 OTHERWISE = {
     "use_loc_mapping": False,
     "exclude_types": [[0, 0]],
-    "repflow": {"optim_update": False, "a_compress_rate": 1, "n_multi_edge_message": 2},
+    "repflow": {"nlayers": 4, "optim_update": False, "a_compress_rate": 1, "n_multi_edge_message": 2},
 }
 THREE_BODY = {"use_three_body": True, "three_body_sel": 4, "three_body_rcut": 2.5, "tebd_input_mode": "strip"}
 DESCRIPTORS = {
@@ -66,7 +67,7 @@ def results(backend, model, size=None):
         inputs[0].requires_grad_()
     (lib.seed if backend == "pd" else lib.manual_seed)(0)
     model.clear_gradients(False) if backend == "pd" else model.zero_grad()
-    with in_layers(model, size or 10**9):
+    with in_layers(model, size) if size else contextlib.nullcontext():
         outputs = model(*inputs)
     found = {name: outputs[name] for name in ("energy", "force", "virial")}
     sum((value * value).sum() for value in found.values()).backward()
@@ -79,7 +80,7 @@ def assert_cut_changes_nothing(backend, model, monkeypatch):
     monkeypatch.setattr(recompute._Sum, "evaluate", lambda s, t: counts.add(len(s.terms)) or evaluate(s, t))
     reference, names = results(backend, model), list(model.state_dict())
     assert cuttable(model) and not counts
-    for size in (3, 5):  # pieces without edges, and pieces across frames
+    for size in (3, 5, 24):  # pieces without edges, pieces across frames, and one piece
         ours = results(backend, model, size)
         assert ours.keys() == reference.keys()
         for name, value in reference.items():

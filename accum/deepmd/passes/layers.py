@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -48,8 +48,9 @@ def _is(module: Any, name: str) -> bool:
 
 def _cuts(model: Any) -> Iterator[tuple[Any, Cut]]:
     for module in adapter_for(model).modules(model):
-        if _is(module, "DescrptDPA3"):
-            layers = list(module.repflows.layers)
+        if _is(module, "DescrptDPA3") and len(module.repflows.layers):
+            layers, embedding = list(module.repflows.layers), module.repflows.angle_embd
+            yield embedding, partial(_angle_embedding, embedding)
             yield from ((layer, partial(_repflow, layer, layer is layers[-1])) for layer in layers)
         elif _is(module, "DescrptDPA2") and not (hasattr(module, "call") and module.uses_graph_lower()):
             first = [block for block in (module.repinit, module.repinit_three_body) if block is not None]
@@ -65,19 +66,50 @@ def _arguments(method: Callable[..., Any], args: Sequence[Any], named: dict[str,
     return list(bound.args)
 
 
+class _Behind(NamedTuple):
+    """What DPA-3's layers hand on in place of the angles: those last stored, and what has yet to run on them.
+
+    The features of edges and angles are what grows with a frame. So they are stored after every second layer
+    only, and a piece runs the layer between again, and the angles' embedding.
+    """
+
+    angles: Tensor
+    modules: tuple[Any, ...] = ()
+    embed: Callable[..., Any] | None = None
+    step: Callable[..., Any] | None = None
+    nodes: Tensor | None = None
+    """Those that `step` was given."""
+
+
+def _angle_embedding(module: Any, _: int, method: Callable[..., Any], cosines: Tensor) -> _Behind:
+    return _Behind(cosines, (module,), method)
+
+
 def _repflow(layer: Any, last: bool, size: int, method: Callable[..., Any], *args: Any, **named: Any) -> Any:
-    """DPA-3. What only the next layer reads stays as rows. Nothing reads the last angles."""
+    """DPA-3's layers. What only the next one reads stays as rows. Nothing reads the last angles."""
     given, dynamic = _arguments(method, args, named), layer.use_dynamic_sel
-    frames, atoms = given[4].shape[:2]
+    behind, (frames, atoms) = given[3], given[4].shape[:2]
+    given[3], modules = behind.angles, (*behind.modules, layer)
+
+    def catch_up(nodes: Tensor, edges: Tensor, h2: Tensor, angles: Tensor, *rest: Any) -> Any:
+        angles = behind.embed(angles) if behind.embed else angles
+        if behind.step:
+            _, edges, angles = behind.step(rest[-1], edges, h2, angles, *rest[:-1])
+        return method(nodes, edges, h2, angles, *rest[:-1])
+
     if frames * atoms <= size:
-        return method(*given)
+        nodes, edges, angles = catch_up(*given, behind.nodes)
+        return nodes, edges, _Behind(angles)
     roles, results = (_REPFLOW_DYNAMIC, "aet") if dynamic else (_REPFLOW, "aaa")
-    angles = given[3] = given[3] if layer.update_angle else given[3].detach()
-    keeps_angles = layer.update_angle and not last
+    results = results[: 2 if last else 3 if behind.step else 1]
     flat = [i for i, axes in ((1, 3), (3, 4)) if len(given[i].shape) == axes]
-    nodes, edges, *rest = _by_atoms(layer, size, method, given, roles, results[: 2 + keeps_angles], flat)
-    edges = _in_frames(edges, frames) if last and not dynamic else edges
-    return _in_frames(nodes, frames), edges, rest[0] if rest else angles
+    nodes, *stored = _by_atoms(modules, size, catch_up, [*given, behind.nodes], f"{roles}g", results, flat)
+    nodes = _in_frames(nodes, frames)
+    if last:
+        return nodes, stored[0] if dynamic else _in_frames(stored[0], frames), None
+    if stored:
+        return nodes, stored[0], _Behind(stored[1])
+    return nodes, given[1], behind._replace(modules=modules, step=method, nodes=given[0])
 
 
 def _repformer(layer: Any, size: int, method: Callable[..., Any], *args: Any, **named: Any) -> Any:
@@ -87,7 +119,7 @@ def _repformer(layer: Any, size: int, method: Callable[..., Any], *args: Any, **
     if frames * atoms <= size:
         return method(*given)
     return tuple(
-        _in_frames(rows, frames) for rows in _by_atoms(layer, size, method, given, _REPFORMER, "aaa")
+        _in_frames(rows, frames) for rows in _by_atoms([layer], size, method, given, _REPFORMER, "aaa")
     )
 
 
@@ -102,7 +134,7 @@ def _repinit(block: Any, size: int, method: Callable[..., Any], *args: Any, **na
     def first(nlist: Tensor, coord: Tensor, *rest: Any) -> Any:
         return method(nlist, coord.reshape([1, -1]), *rest)
 
-    (features,) = _by_atoms(block, size, first, given, _REPINIT, "a")
+    (features,) = _by_atoms([block], size, first, given, _REPINIT, "a")
     return _in_frames(features, frames), None, None, None, None
 
 
@@ -115,7 +147,7 @@ def _in_frames(rows: Tensor, frames: int) -> Tensor:
 
 
 def _by_atoms(
-    layer: Any,
+    modules: Sequence[Any],
     size: int,
     method: Callable[..., Any],
     given: list[Any],
@@ -127,7 +159,7 @@ def _by_atoms(
 
     To the layer, a piece is one frame whose ghosts are the other atoms that it hears.
     """
-    ops, nlist = adapter_for(layer), given[roles.index("n")]
+    ops, nlist = adapter_for(modules[0]), given[roles.index("n")]
     places = [i for i, role in enumerate(roles) if role in "gaetw" and given[i] is not None]
     indices = {role: ops.to_host(given[roles.index(role)]) for role in "nET" if role in roles}
     extended = given[roles.index("g")].shape[1]
@@ -146,7 +178,7 @@ def _by_atoms(
         pieces.append(Piece(partial(run, {role: moved[role] for role in indices}), reads, writes))
     inputs = [_as_rows(given[i]) if roles[i] in "ga" and i not in flat else given[i] for i in places]
     counts = {"a": nlist.shape[0] * nlist.shape[1], **{r.lower(): v.shape[1] for r, v in indices.items()}}
-    return sum_of_pieces([layer], inputs, pieces, [counts[role] for role in results])
+    return sum_of_pieces(modules, inputs, pieces, [counts[role] for role in results])
 
 
 def _parts(indices: dict[str, NDArray[Any]], extended: int, size: int) -> Iterator[dict[str, NDArray[Any]]]:
