@@ -267,3 +267,12 @@ def test_systems_that_differ_in_their_labels_in_any_order(bench):
     bench.change({"loss": prefactors}, training(acc_freq=2))
     first, second = (bench.use(order).job().run("accum") for order in (paths, paths[::-1]))
     first.assert_matches(second)
+
+
+def test_a_set_without_energies_does_not_reach_the_bias(bench):
+    values = {**systems.frames(), "energy": np.full((4, 1), -60.0)}
+    unlabelled = {name: value for name, value in values.items() if name != "energy"}
+    path = systems.add_set(systems.write(bench.folder / "sets", unlabelled), values)
+    job = bench.use(path).job({"model": {"data_stat_nbatch": 4}}, training(numb_steps=1)).run("accum")
+    (bias,) = (value for name, value in load(job.checkpoint())["model"].items() if name.endswith("out_bias"))
+    assert np.asarray(bias).ravel() @ [2, 4] == pytest.approx(-60)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
@@ -31,8 +33,9 @@ def _shares(section: Mapping[str, Any], batches: list[int]) -> Sequence[float]:
     return batches if style == "prob_sys_size" else prob_sys_size_ext(style, len(batches), batches)
 
 
-def _labels(data: Any, folder: Any) -> tuple[bool, ...]:
-    spellings = [{key, key.replace("atom_", "atomic_")} for key in data.data_dict if key != "numb_copy"]
+def _labels(data: Any, folder: Any, but: Sequence[str] = ()) -> tuple[bool, ...]:
+    keys = [key for key in data.data_dict if key not in ("numb_copy", *but)]
+    spellings = [{key, key.replace("atom_", "atomic_")} for key in keys]
     return tuple(any((folder / f"{name}.npy").is_file() for name in names) for names in spellings)
 
 
@@ -58,19 +61,40 @@ class Systems(Source):
         self._by_path = sorted(range(len(systems)), key=self._paths.__getitem__)
         self.names = [PurePath(self._paths[i]).name for i in self._by_path]
         self.shares = [shares[i] for i in self._by_path]
-        self.decks = [self._deck(systems[i], int(sizes[i])) for i in self._by_path]
+        self._sizes = [int(size) for size in sizes]
+        self.decks = [self._deck(systems[i], self._sizes[i], systems[i].dirs) for i in self._by_path]
         for i, deck in zip(self._by_path, self.decks, strict=True):
             if shares[i] and not deck.frames:
                 raise ConfigError(f"{paths[i]} has no frames to draw. Leave that system out.")
         # A modifier is a model, and only its cached results are safe to use in a forked process.
         self.forkable = all(data.modifier is None or data.use_modifier_cache for data in systems)
 
-    def _deck(self, data: Any, size: int) -> Deck:
+    @functools.cached_property
+    def for_statistics(self) -> Systems:
+        """With each system's best labelled sets alone. Ask only once the trainer has named its labels.
+
+        Stock keeps one flag for a system's sample, and would fit the bias to an unlabelled set's zeros.
+        """
+        source = copy.copy(self)
+        source.decks = []
+        for i in self._by_path:
+            data = self._systems[i]
+            sets = data.dirs
+            if len(sets) > 1:
+                kinds = [_labels(data, folder, but=("fparam", "force", "virial")) for folder in sets]
+                sets = [
+                    folder for folder, kind in zip(sets, kinds, strict=True) if kind == max(kinds, key=sum)
+                ]
+            source.decks.append(self._deck(data, self._sizes[i], sets))
+        return source
+
+    def _deck(self, data: Any, size: int, folders: Sequence[Any]) -> Deck:
         """A batch has one flag for each label, so sets that differ in their labels share no batch."""
         kinds: dict[tuple[bool, ...], list[range | Numbers]] = {}
         for folder, start, stop in zip(data.dirs, [0, *data.prefix_sum], data.prefix_sum, strict=False):
-            kind = _labels(data, folder) if len(data.dirs) > 1 else ()
-            kinds.setdefault(kind, []).append(self._cards(folder, range(start, stop)))
+            if folder in folders:
+                kind = _labels(data, folder) if len(data.dirs) > 1 else ()
+                kinds.setdefault(kind, []).append(self._cards(folder, range(start, stop)))
         runs = [
             sets[0] if len(sets) == 1 else np.concatenate([np.asarray(cards, np.uint32) for cards in sets])
             for sets in kinds.values()

@@ -36,7 +36,7 @@ class PtExptSetup(TorchSetup):
         """Stock would draw their frames with a generator that this trainer never seeds."""
         if not isinstance(source, FlatSystems):
             return
-        order = functools.cache(lambda: Order({"": source}, origin.seed, "statistics"))
+        order = functools.cache(lambda: Order({"": source.for_statistics}, origin.seed, "statistics"))
         turns = [itertools.count() for _ in source.decks]
         data.get_stat_batch = lambda deck: source.read(order().of_deck("", deck, next(turns[deck])))
 

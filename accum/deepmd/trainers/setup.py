@@ -21,15 +21,15 @@ class _Sample:
     """One system's batches, in the place of the loader from which stock takes its statistics."""
 
     setup: Setup
-    source: Source
+    source: Systems
     deck: int
     origin: Origin
 
     def __len__(self) -> int:
-        return self.source.decks[self.deck].batches
+        return self.source.for_statistics.decks[self.deck].batches
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        order = Order({"": self.source}, self.origin.seed, "statistics")
+        order = Order({"": self.source.for_statistics}, self.origin.seed, "statistics")
         for turn in range(len(self)):
             batch = self.setup.as_loaded(self.source.read(order.of_deck("", self.deck, turn)))
             if "fparam" in batch:
