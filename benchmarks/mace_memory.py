@@ -25,6 +25,7 @@ RUNS = {
     "stock, 1 frame": (STOCK, 1, []),
     "stock, 16 frames": (STOCK, FRAMES, []),
     f"accum, 16 frames, `--max_atoms {ATOMS}`": (ACCUM, FRAMES, [f"--max_atoms={ATOMS}"]),
+    "accum, 1 frame, which fits": (ACCUM, 1, []),
 }
 
 
@@ -79,7 +80,7 @@ def main() -> None:
             size = [f"--batch_size={frames}", f"--max_num_epochs={args.epochs if frames > 1 else 2}"]
             peak, seconds = measure(command, [*model, *size, *more], Path(folder))
             rows[name] = peak, seconds / frames
-    (one, _), (whole, stock_time), _ = rows.values()
+    (one, _), (whole, stock_time), *_ = rows.values()
     print("| Run | Peak, MiB | Added to one frame, as a share of stock's | ms a frame | Over stock's 16 |")
     print("| --- | --- | --- | --- | --- |")
     for name, (peak, time) in rows.items():

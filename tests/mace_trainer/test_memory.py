@@ -38,7 +38,7 @@ def test_the_benchmark_runs_and_memory_is_bounded(real_data, tmp_path):
     script = launch.ROOT / "benchmarks" / "mace_memory.py"
     small = ["--hidden_irreps=4x0e", "--r_max=3", "--epochs=2"]
     _, table = launch.run([sys.executable, script, real_data / "water", *small], tmp_path)
-    one, whole, ours = (int(row.split("|")[2]) for row in table.splitlines()[2:])
+    one, whole, ours, _ = (int(row.split("|")[2]) for row in table.splitlines()[2:])
     assert whole - one > 200 and ours - one < (whole - one) / 8
 
 
