@@ -1,14 +1,19 @@
-"""How far NequIP's accumulated training is from its large batch's, with and without the callback.
+"""NequIP with the callback, beside NequIP alone on large batches: error, time and memory.
 
-python benchmarks/nequip_error.py DATA     # DATA holds DeePMD-kit's combustion/ and water/ examples
+python benchmarks/nequip_error.py DATA [TABLE ...]     # DATA holds solvent/ and water/
+
+All runs are in float64 on one thread. Time is the CPU time of the updates after the first. Memory is the
+peak of a process of its own, above what it held when training began.
 """
 
 from __future__ import annotations
 
 import argparse
+import ctypes
 import logging
-import runpy
-import tempfile
+import multiprocessing
+import resource
+import time
 import warnings
 from pathlib import Path
 
@@ -16,104 +21,181 @@ import ase
 import ase.io
 import lightning
 import numpy as np
+import psutil
 import torch
-from ase.calculators.singlepoint import SinglePointCalculator
+from nequip.data import AtomicDataDict, from_ase
+from nequip.data.transforms import ChemicalSpeciesToAtomTypeMapper, NeighborListTransform
 from nequip.train import EMALightningModule
+from nequip.utils.global_state import set_global_state
 
 from accum.lightning import Accumulate
 
-EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "nequip_exact.py"))
-BATCH, ACC_FREQ, FRAMES, EPOCHS = 3, 4, 29, 3  # an epoch ends on a window of 3 + 2 frames
+TYPES, CUTOFF = ["C", "H", "O"], 4.0
+COMMON = {"seed": 1, "model_dtype": "float64", "type_names": TYPES, "r_max": CUTOFF, "l_max": 1}
+COMMON |= {"avg_num_neighbors": 15.0, "per_type_energy_scales": 1.0, "per_type_energy_shifts": 0.0}
+MODELS = {
+    "NequIP": {"_target_": "nequip.model.NequIPGNNModel", "num_layers": 3, "num_features": 32},
+    "Allegro": {
+        "_target_": "allegro.model.AllegroModel",
+        "radial_chemical_embed": {"_target_": "allegro.nn.TwoBodyBesselScalarEmbed"},
+    },
+}
+RMSE = {"metric": {"_target_": "nequip.train.RootMeanSquaredError"}, "coeff": 1.0}
+LOSSES = {
+    "MSE": {"_target_": "nequip.train.EnergyForceLoss"},
+    "RMSE by type": {
+        "_target_": "nequip.train.MetricsManager",
+        "metrics": [{"field": "total_energy", **RMSE}, {"field": "forces", "per_type": True, **RMSE}],
+    },
+}
 
 
-def read_system(folder: Path, count: int) -> list[ase.Atoms]:
-    """Energies are taken from the system's mean, as a model's per-element shifts would do."""
-    symbols = np.array((folder / "type_map.raw").read_text().split())[np.loadtxt(folder / "type.raw", int)]
-    arrays = {path.stem: np.load(path).astype(float) for path in (folder / "set.000").glob("*.npy")}
-    frames = []
-    for i in range(count):
-        box = {"cell": arrays["box"][i].reshape(3, 3), "pbc": True} if "box" in arrays else {}
-        atoms = ase.Atoms(symbols, arrays["coord"][i].reshape(-1, 3), **box)
-        energy = (arrays["energy"][i] - arrays["energy"].mean()).item()
-        atoms.calc = SinglePointCalculator(atoms, energy=energy, forces=arrays["force"][i].reshape(-1, 3))
-        frames.append(atoms)
-    return frames
+def as_nequips(frames: list[ase.Atoms]) -> list[dict]:
+    """Energies are taken from a fit by element, as a model's shifts would do."""
+    counts = np.array([[atoms.symbols.count(name) for name in TYPES] for atoms in frames])
+    energies = np.array([atoms.info["REF_energy"] for atoms in frames])
+    for atoms, rest in zip(frames, energies - counts @ np.linalg.lstsq(counts, energies)[0], strict=True):
+        atoms.info["REF_energy"] = rest
+    names = {"REF_energy": "total_energy", "REF_forces": "forces"}
+    types, neighbours = ChemicalSpeciesToAtomTypeMapper(TYPES), NeighborListTransform(CUTOFF)
+    return [neighbours(types(from_ase(atoms, key_mapping=names))) for atoms in frames]
 
 
-def write_frames(data: Path, path: Path, water: int) -> Path:
-    """Molecules of 7, 8 and 10 atoms, shuffled with `water` periodic frames of 192."""
-    rng = np.random.default_rng(0)
-    molecules = [a for folder in sorted((data / "combustion").iterdir()) for a in read_system(folder, 10)]
-    frames = [molecules[i] for i in rng.permutation(len(molecules))[: FRAMES - water]]
-    frames += read_system(data / "water" / "data_0", water)
-    ase.io.write(path, [frames[i] for i in rng.permutation(FRAMES)])
-    return path
+def solvent(data: Path, count: int) -> list[dict]:
+    return as_nequips(ase.io.read(data / "solvent" / "train.xyz", f":{count}"))
 
 
-class FirstGradient(lightning.Callback):
-    value = None
+def water(data: Path, copies: int) -> list[dict]:
+    """The first frame of 192 atoms, so many times along one axis."""
+    folder = data / "water" / "data_0"
+    coord, box, force = (
+        np.load(folder / "set.000" / f"{name}.npy")[0].astype(float).reshape(-1, 3)
+        for name in ("coord", "box", "force")
+    )
+    atoms = ase.Atoms(np.array([8, 1])[np.loadtxt(folder / "type.raw", int)], coord, cell=box, pbc=True)
+    atoms.info["REF_energy"], atoms.arrays["REF_forces"] = 0.0, force
+    return as_nequips([atoms.repeat((copies, 1, 1))])
 
-    def on_before_optimizer_step(self, trainer, module, optimizer):
-        if self.value is None:
-            self.value = flat(p.grad for p in module.parameters() if p.grad is not None)
+
+class Meter(lightning.Callback):
+    def on_train_start(self, *_):
+        ctypes.CDLL(None).malloc_trim(0)
+        self.held, self.times = psutil.Process().memory_info().rss, []
+
+    def on_train_batch_start(self, *_):
+        self.start = time.process_time()
+
+    def on_train_batch_end(self, *_):
+        self.times.append(time.process_time() - self.start)
 
 
-def flat(tensors) -> torch.Tensor:
-    return torch.cat([tensor.detach().flatten() for tensor in tensors])
-
-
-def train(path: Path, kind: type, batch_size: int, acc_freq: int, *callbacks, **flags) -> dict:
-    module, gradient = EXAMPLE["make_module"](kind), FirstGradient()
+def train(frames, batch_size, acc_freq=1, settings=None, epochs=1, model="NequIP", loss="MSE") -> dict:
+    """With the callback if it has `settings`."""
+    module = EMALightningModule(
+        model=MODELS[model] | COMMON,
+        loss=LOSSES[loss],
+        optimizer={"_target_": "torch.optim.Adam", "lr": 0.01},
+        num_datasets={"train": 1, "val": 0, "test": 0},
+    )
     trainer = lightning.Trainer(
         accelerator="cpu",
-        max_epochs=EPOCHS,
+        max_epochs=epochs,
         accumulate_grad_batches=acc_freq,
-        callbacks=[gradient, *callbacks],
-        limit_val_batches=1,
+        callbacks=[meter := Meter(), *([] if settings is None else [Accumulate(**settings)])],
+        limit_val_batches=0,
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
-        **flags,
     )
-    module.world_size = trainer.world_size  # as nequip-train does
-    trainer.fit(module, datamodule=EXAMPLE["make_data"](path, path, batch_size))
-    return {
-        "gradient": gradient.value,
-        "weights": flat(module.parameters()),
-        "ema": flat(module.ema.ema_weights),
-    }
+    loader = torch.utils.data.DataLoader(frames, batch_size, collate_fn=AtomicDataDict.batched_from_list)
+    trainer.fit(module, loader)
+    weights, ema = (
+        torch.cat([tensor.detach().flatten() for tensor in tensors]).numpy()
+        for tensors in (module.parameters(), module.ema.ema_weights)
+    )
+    added = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - meter.held
+    return {"weights": weights, "ema": ema, "times": np.array(meter.times[1:]), "added": added / 1e6}
 
 
-def errors(run: dict, large: dict) -> tuple[float, float, float]:
-    """The first gradient's relative error, and the largest difference in the last weights and their EMA."""
-    gradient, weights, ema = (run[key] - large[key] for key in ("gradient", "weights", "ema"))
-    return (
-        float(gradient.norm() / large["gradient"].norm()),
-        float(weights.abs().max()),
-        float(ema.abs().max()),
-    )
+def apart(one: dict, other: dict, key: str = "weights") -> str:
+    return f"{np.abs(one[key] - other[key]).max():.1e}"
+
+
+def row(*cells: object, head: bool = False) -> None:
+    print("\n" * head + "| " + " | ".join(map(str, cells)) + " |", flush=True)
+    if head:
+        row(*["---"] * len(cells))
+
+
+def errors(data: Path) -> None:
+    """Windows of 4 batches of 3 frames. An epoch ends on one of 3 + 2."""
+    frames = solvent(data, 29)
+    row("Loss", "Accumulation", "Weights", "EMA", head=True)
+    for loss in LOSSES:
+        large = train(frames, 12, epochs=2, loss=loss)
+        for name, settings in (
+            ("Lightning's own", None),
+            ("The callback, `max_atoms` 50", {"max_atoms": 50}),
+        ):
+            found = train(frames, 3, 4, settings, epochs=2, loss=loss)
+            row(loss, name, apart(found, large), apart(found, large, "ema"))
+
+
+def fitting(data: Path) -> None:
+    """Batches of 5 frames under the default settings. The two take turns, and like updates are paired."""
+    frames, ratios = solvent(data, 50), []
+    for turn in range(6):
+        runs = {ours: train(frames, 5, settings={} if ours else None) for ours in (turn % 2, 1 - turn % 2)}
+        ratios += list(runs[1]["times"] / runs[0]["times"])
+    row("Work", "Alone, ms", "Time", "Weights", head=True)
+    spread = "{:.2f} ({:.2f}-{:.2f})".format(*np.percentile(ratios, [50, 25, 75]))
+    row("A batch of 5 frames", f"{1000 * runs[0]['times'].mean():.0f}", spread, apart(*runs.values()))
+
+
+def start() -> None:
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    torch.set_num_threads(1)
+    set_global_state()
+
+
+def _alone(read, data: Path, count: int, model: str, settings: dict | None) -> dict:
+    frames = read(data, count)
+    return train(frames, len(frames), settings=settings, epochs=3, model=model)
+
+
+def cutting(data: Path, works: list[tuple]) -> None:
+    row("Work", "Alone, MB", "Alone, s", "`max_atoms`", "Memory", "Time", "Weights", head=True)
+    for name, read, count, model, max_atoms in works:
+        runs = []
+        for settings in (None, {"max_atoms": max_atoms}):
+            with multiprocessing.get_context("spawn").Pool(1, start) as pool:
+                runs.append(pool.apply(_alone, (read, data, count, model, settings)))
+        stock, ours = runs
+        seconds = stock["times"].mean()
+        versus = f"1/{stock['added'] / ours['added']:.1f}", f"{ours['times'].mean() / seconds:.2f}"
+        row(name, f"{stock['added']:.0f}", f"{seconds:.1f}", max_atoms, *versus, apart(ours, stock))
+
+
+TABLES = {
+    "errors": errors,
+    "fitting": fitting,
+    "batch": lambda data: cutting(data, [("NequIP, 64 frames of solvent", solvent, 64, "NequIP", 200)]),
+    "frame": lambda data: cutting(data, [(f"{m}, a frame of 768 atoms", water, 4, m, 64) for m in MODELS]),
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
-    data = parser.parse_args().data
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
-    print("| Frames | Accumulation | First gradient, relative | Weights | EMA |")
-    print("| --- | --- | --- | --- | --- |")
-    for frames, water in (("molecules", 0), ("molecules and water", 3)):
-        with tempfile.TemporaryDirectory() as folder:
-            path = write_frames(data, Path(folder) / "frames.extxyz", water)
-            large = train(path, EMALightningModule, BATCH * ACC_FREQ, 1)
-            for name, kind, callbacks in (
-                ("Lightning's own", EMALightningModule, []),
-                ("the callback alone", EMALightningModule, [Accumulate()]),
-                ("the callback, with terms", EXAMPLE["Exact"], [Accumulate()]),
-            ):
-                found = errors(train(path, kind, BATCH, ACC_FREQ, *callbacks), large)
-                print(f"| {frames} | {name} | " + " | ".join(f"{value:.1e}" for value in found) + " |")
+    parser.add_argument("tables", nargs="*", default=list(TABLES), help=", ".join(TABLES))
+    args = parser.parse_args()
+    if unknown := set(args.tables) - set(TABLES):
+        parser.error(f"There is no table {unknown.pop()}.")
+    start()
+    for name in args.tables:
+        TABLES[name](args.data)
 
 
 if __name__ == "__main__":

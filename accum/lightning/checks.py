@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import inspect
 import operator
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -20,6 +21,7 @@ _OWNED_BY_LIGHTNING = {
     "scaler": "Trainer(precision=...)",
     "group": "Trainer(strategy=...)",
     "allreduce": "Trainer(strategy=...)",
+    "max_size": "max_atoms, with NequIP,",
     "on_gradients": "the hook on_before_optimizer_step",
 }
 _RELIED_ON = (
@@ -27,7 +29,9 @@ _RELIED_ON = (
     "strategy.backward",
     "strategy.optimizer_step",
     "precision_plugin._after_closure",
+    "fit_loop._load_combined_loader_states",
     "fit_loop._restarting",
+    "fit_loop.epoch_loop.on_run_start",
     "fit_loop.on_advance_end",
     "fit_loop.epoch_loop._batches_that_stepped",
     "fit_loop.epoch_loop.on_advance_end",
@@ -52,8 +56,25 @@ def package_of(trainer: Any) -> Any:
     return importlib.import_module("pytorch_lightning" if twin else "lightning.pytorch")
 
 
-def check_settings(settings: Mapping[str, Any]) -> None:
-    known = [key.name for key in arguments() if key.name not in _OWNED_BY_LIGHTNING] + ["on_update"]
+def is_nequips(module: Any) -> bool:
+    """Whether its `training_step` is NequIP's own, and so known to be one loss of the model's outputs."""
+    base = getattr(sys.modules.get("nequip.train"), "NequIPLightningModule", None)
+    return base is not None and getattr(module.training_step, "__func__", None) is base.training_step
+
+
+def check_no_limit(module: Any, max_atoms: int | str | None) -> None:
+    if max_atoms not in ("auto", None):
+        raise ConfigError(
+            f"max_atoms is {max_atoms}, but only NequIP's own training_step can be cut, and "
+            f"{type(module).__name__} has another. Leave max_atoms out."
+        )
+
+
+def check_settings(max_atoms: Any, settings: Mapping[str, Any]) -> None:
+    if max_atoms not in ("auto", None) and (type(max_atoms) is not int or max_atoms < 1):
+        raise ConfigError(f'max_atoms is {max_atoms!r}, but it must be an integer >= 1, "auto" or None.')
+    known = [key.name for key in arguments() if key.name not in _OWNED_BY_LIGHTNING]
+    known += ["on_update", "max_atoms"]
     for name in settings:
         if name in _OWNED_BY_LIGHTNING:
             raise ConfigError(f"Accumulate takes no {name}. Use {_OWNED_BY_LIGHTNING[name]} instead.")
@@ -112,5 +133,7 @@ def _refusals(pl: Any, trainer: Any, module: Any, settings: Mapping[str, Any]) -
                     "makes the backward pass and the update itself. Use a class without the override, and "
                     "move its work to on_after_backward or on_before_optimizer_step."
                 )
+    if settings.get("noise_scale") and is_nequips(module):
+        yield "NequIP's window runs as one batch, so noise_scale has no smaller one to compare. Leave it out."
     if settings.get("max_grad_norm") and trainer.gradient_clip_val:
         yield "Both max_grad_norm and the trainer's gradient_clip_val are set. Keep one."

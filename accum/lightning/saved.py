@@ -26,20 +26,22 @@ class Share(NamedTuple):
     """Whether the window's plain losses count equally, and not by size."""
     held: Sequence[dict[str, Any]] = ()
     """Those of its batches that have not been run yet."""
+    ahead: bool = False
+    """Whether it holds a batch that Lightning has not finished."""
 
 
-def dump(share: Share, ranks: int) -> dict[str, Any]:
+def dump(share: Share, ranks: int, order: dict[str, Any]) -> dict[str, Any]:
     """Every rank's share of an open window, since only rank 0's checkpoint is written."""
     # On the CPU, or a rank that unpickles another's tensors would open that rank's device.
     shares = [move_data_to_device(share._asdict(), "cpu")]
     if share.batches and ranks > 1:
         shares *= ranks
         torch.distributed.all_gather_object(shares, shares[0])
-    return {"format": FORMAT, "ranks": shares}
+    return {"format": FORMAT, "ranks": shares, "order": order}
 
 
-def parse(saved: Mapping[str, Any], rank: int) -> Share:
-    """At a boundary one share serves all ranks. Otherwise the accumulator checks the layout."""
+def parse(saved: Mapping[str, Any], rank: int, ranks: int) -> Share:
+    """At a boundary one share serves all ranks."""
     number = saved.get("format", 1)
     if number > FORMAT:
         raise ConfigError(
@@ -47,6 +49,10 @@ def parse(saved: Mapping[str, Any], rank: int) -> Share:
             "Upgrade accum."
         )
     own = saved["ranks"][rank % len(saved["ranks"])]
-    if number == 1:
-        return Share(saved["batches"], own, [], equal=saved["batches"] > 0)
-    return Share(**own)
+    share = Share(saved["batches"], own, [], equal=saved["batches"] > 0) if number == 1 else Share(**own)
+    if share.batches and len(saved["ranks"]) != ranks:
+        raise ConfigError(
+            f"The checkpoint holds an open window of world size {len(saved['ranks'])}, but this is "
+            f"world size {ranks}. Resume on as many ranks, or from a checkpoint saved between windows."
+        )
+    return share

@@ -3,27 +3,34 @@
 from __future__ import annotations
 
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 import torch.distributed
 
-from .. import Accumulator, Counters, UsageError
+from .. import Accumulator, ConfigError, Counters, UsageError
 from .checks import package_of
 from .saved import Share
 from .sizes import Sizes
+
+if TYPE_CHECKING:
+    from ..nequip.training import Training
 
 
 class Takeover:
     """Replaces the strategy's backward pass and optimizer step, until `undo` is closed.
 
-    The module's `optimizer_step` and Lightning's loops still run, and so do all hooks.
+    The module's `optimizer_step` and Lightning's loops still run, and so do all hooks. With `joiner`, the
+    window's batches are held until its last, and that runs them in place of `training_step`.
     """
 
-    def __init__(self, trainer: Any, settings: Mapping[str, Any], undo: ExitStack) -> None:
+    def __init__(
+        self, trainer: Any, settings: Mapping[str, Any], joiner: Training | None, undo: ExitStack
+    ) -> None:
         self._trainer, self._module, self._settings = trainer, trainer.lightning_module, settings
         self._pl = package_of(trainer)
         self._loop = loop = trainer.fit_loop.epoch_loop
@@ -32,9 +39,12 @@ class Takeover:
         self._take(self._stepped())
         self.batches = 0
         """How many batches the open window holds."""
+        self._joiner = joiner
+        self._held: list[Any] = []
         self._equal = False  # whether its plain losses count equally, as in a checkpoint of format 1
         self._result: tuple[Any, Any] | None = None  # the loss or terms, and weight, that await `backward`
         self._closing = self._in_batch = False
+        self._before = 0  # batches of the window that Lightning has finished
 
         strategy, optimization = trainer.strategy, loop.automatic_optimization
         for owner, name, replacement in (
@@ -89,18 +99,27 @@ class Takeover:
         return self._share()
 
     def _share(self) -> Share:
-        return Share(self.batches, self.acc.state_dict(), list(self._sizes.seen), self._equal)
+        state, ahead = self.acc.state_dict(), self.batches > self._before
+        return Share(self.batches, state, list(self._sizes.seen), self._equal, list(self._held), ahead)
 
     def restore(self, share: Share) -> None:
+        if share.held and self._joiner is None:
+            raise ConfigError(
+                "The checkpoint holds batches for NequIP's own training_step, and this module has another. "
+                "Resume with the module that saved it, or from a checkpoint saved between windows."
+            )
         self.acc.load_state_dict(share.state)
+        self._held = [self._trainer.strategy.batch_to_device(batch) for batch in share.held]
         self.batches, self._sizes.seen, self._equal = share.batches, list(share.sizes), share.equal
+        self._before = share.batches
 
     def release(self) -> Share:
         """Hand the optimizer back, and return the state that there was."""
         try:
             final = self._share()
-        except UsageError:  # a backward pass failed, and left no window worth saving
-            self.drop_window()
+        except UsageError:  # a backward pass failed, and left no gradient worth saving
+            self.acc.discard()
+            self.batches = len(self._held)
             final = self._share()
         self.acc.discard()
         self.acc.close()
@@ -111,12 +130,18 @@ class Takeover:
         self._forget_window()
 
     def _forget_window(self) -> None:
-        self.batches, self._sizes.seen, self._equal = 0, [], False
+        self.batches = self._before = 0
+        self._sizes.seen, self._equal, self._held = [], False, []
 
     def finish_window(self) -> None:
         """Make the update without another batch."""
         self._follow_optimizer()
-        self._loop.automatic_optimization._optimizer_step(self._loop.batch_idx, lambda: None)
+        optimization, index = self._loop.automatic_optimization, self._loop.batch_idx
+        if self._held:  # its last is given again
+            self.batches -= 1
+            optimization.run(self._optimizer, index, OrderedDict(batch=self._held.pop(), batch_idx=index))
+        else:
+            optimization._optimizer_step(index, lambda: None)
 
     def _aside(self, stock: Callable[..., Any], *args: Any) -> Any:
         """Call what may clear or compute gradients. A resumed window can span Lightning's `zero_grad`."""
@@ -127,13 +152,22 @@ class Takeover:
 
     def _run_batch(self, stock: Callable[..., Any], *args: Any) -> Any:
         self._follow_optimizer()
-        self._in_batch = True
+        self._in_batch, skips = True, self.acc.counters.skipped
+
+        def skipped() -> bool:
+            return self.acc.counters.skipped > skips
+
         try:
-            return stock(*args)
+            with self._joiner.averaging_unless(skipped) if self._joiner else nullcontext():
+                outputs = stock(*args)
+            self._before = self.batches
+            return outputs
         finally:
             self._in_batch = False
 
     def _training_step(self, stock: Callable[..., Any], batch: Any, *rest: Any) -> Any:
+        if self._joiner is not None:
+            return self._hold(self._joiner, batch, *rest)
         # Lightning would let DDP reduce in the window's last batch.
         with getattr(self._trainer.strategy, "block_backward_sync", nullcontext)():
             output = stock(batch, *rest)
@@ -144,12 +178,26 @@ class Takeover:
         self._result = given.get("terms", given.get("loss")), weight
         return _for_lightning(output) if "terms" in given else output
 
+    def _hold(self, joiner: Training, batch: Any, batch_idx: int) -> Any:
+        self._held.append(batch)
+        self.batches += 1
+        if self._loop._should_accumulate():
+            return torch.zeros((), device=self._module.device)
+        with self.acc.micro_step(last=False) as step:
+            loss = joiner.backward(step, self._held, batch_idx)
+            self._held = []
+        return loss
+
     def _backward(self, closure_loss: Any, optimizer: Any) -> Any:
         """`closure_loss` is already divided by the window's nominal length, so only the hooks see it."""
-        assert self._result is not None
-        (loss, weight), self._result = self._result, None
         # The base class's methods call the hooks, and leave the loss scale to the accumulator.
         hooks, precision = self._pl.plugins.Precision, self._trainer.precision_plugin
+        if self._result is None:  # the joiner has run the window's passes, or will
+            if not self._held:
+                hooks.pre_backward(precision, closure_loss, self._module)
+                hooks.post_backward(precision, closure_loss, self._module)
+            return closure_loss
+        (loss, weight), self._result = self._result, None
         with self.acc.micro_step(last=self._closing) as step:
             hooks.pre_backward(precision, closure_loss, self._module)
             step.backward(loss, weight)
@@ -167,7 +215,7 @@ class Takeover:
             loss = closure()
         finally:
             self._closing = False
-        if self.batches:  # the last training_step returned None, or the module ran the closure beforehand
+        if self.batches:  # they were joined, the last returned None, or the module ran the closure beforehand
             self.batches = 0
             self.acc.flush()
         self._forget_window()

@@ -4,15 +4,18 @@ import os
 import sys
 from pathlib import Path
 
+import lightning
 import torch
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import DDPStrategy
-from nequip.train import EMALightningModule, SimpleDDPStrategy
+from nequip.train import SimpleDDPStrategy
 
 from accum import AccumError
 from accum.lightning import Accumulate
-from lightning_trainer import real_model
+from lightning_trainer import potentials
 from lightning_trainer.problem import (
+    QUIET,
+    K,
     Net,
     Replacing,
     SaveAfter,
@@ -46,21 +49,27 @@ def jobs(rank, frames):
         data = [{"table": torch.zeros(7), "rows": b} for b in batches([3 + rank] * 4)]
         return accumulated(Unpacking(), data, devices=2, strategy="ddp").weights()
 
-    def nequip():
-        """NequIP's own loss is a mean over both ranks, so its large batch is the reference."""
-        large = real_model.train(frames, EMALightningModule, 6, 1, devices=2, strategy="ddp")
-        return [
-            real_model.errors(
-                real_model.train(frames, real_model.Exact, 2, 3, Accumulate(), devices=2, strategy=strategy),
-                large,
-            )
-            for strategy in ("ddp", SimpleDDPStrategy())
-        ]
+    def shuffled():
+        """Lightning gives the loader a sampler that deals the rows to the ranks."""
+
+        def fit(*callbacks, ckpt_path=None):
+            module, flags = Net("loss"), {"devices": 2, "strategy": "ddp", "accumulate_grad_batches": K}
+            trainer = lightning.Trainer(**QUIET, **flags, max_epochs=3, callbacks=[Accumulate(), *callbacks])
+            trainer.fit(module, torch.utils.data.DataLoader(*batches([58]), 3), ckpt_path=ckpt_path)
+            return module.weights()
+
+        return fit(SaveAfter(16)), fit(ckpt_path="saved.ckpt")
+
+    def potential(model="nequip", loss="default", strategy="ddp", **settings):
+        config = potentials.module_config(model, loss)
+        module = potentials.accumulated(frames, config, settings=settings, devices=2, strategy=strategy)
+        return {**potentials.outcome(module), "passes": module.record.passes[True]}
 
     return {
         "plain": run,
         "no weight": lambda: run("loss"),
         "requeued": requeued,
+        "shuffled": shuffled,
         "unclear": unclear,
         "replaced": lambda: run(callbacks=[Replacing(6)]),
         "terms": lambda: run("terms"),
@@ -72,7 +81,9 @@ def jobs(rank, frames):
         "resumed": resumed,
         "static graph": lambda: run(strategy=DDPStrategy(static_graph=True)),
         "local SGD": lambda: run(strategy=DDPStrategy(model_averaging_period=2)),
-        **({"NequIP": nequip} if frames.exists() else {}),
+        "nequip, default": lambda: potential(overlap=True),
+        "nequip, means": lambda: potential("nequip", "means", SimpleDDPStrategy(), max_atoms=24),
+        "allegro, no means": lambda: potential("allegro", "no means", max_atoms=7),
     }
 
 

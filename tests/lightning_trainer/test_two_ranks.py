@@ -8,8 +8,7 @@ import torch
 
 from accum import ConfigError
 
-from . import real_model
-from .conftest import DATA
+from . import potentials
 from .problem import Net, Replacing, accumulated, large, shard
 
 pytestmark = pytest.mark.xdist_group("lightning ranks")
@@ -26,8 +25,7 @@ if __name__ == "__main__":
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    if DATA.is_dir():
-        real_model.write_frames(DATA, folder / "frames.extxyz", water=3)
+    potentials.write_frames(folder / "frames.extxyz")
     launch.run(
         [*launch.launcher("torch", 2), "-m", "lightning_trainer.ranks_worker", "frames.extxyz"], folder
     )
@@ -63,6 +61,11 @@ def test_the_update_is_that_of_both_ranks_batches(job, folder):
     assert torch.equal(first, second)
 
 
+def test_a_shuffled_loader_goes_on_in_its_order(folder):
+    for whole, resumed in results(folder, "shuffled"):
+        torch.testing.assert_close(resumed, whole, rtol=0, atol=1e-13)
+
+
 def test_a_requeue_saves_the_open_window_of_both(folder):
     assert (folder / "requeued.txt").read_text() == "requeue 7\n"
     for (weights, first), whole in zip(results(folder, "requeued"), results(folder, "plain"), strict=True):
@@ -87,9 +90,24 @@ def test_an_open_window_does_not_load_on_one_rank(folder):
         accumulated(Net(), ckpt_path=folder / "saved.ckpt")
 
 
-def test_nequip(folder, real_data):
-    errors = torch.tensor(results(folder, "NequIP"))
-    assert errors.shape == (2, 2, 3) and errors.max() < 1e-10  # ranks, strategies, quantities
+def as_on_ranks(frames):
+    """Lightning shuffles so, with the seed that NequIP sets."""
+    return torch.utils.data.DistributedSampler(frames, 1, 0, seed=123)
+
+
+@pytest.mark.parametrize("job", ["nequip, default", "nequip, means", "allegro, no means"])
+def test_nequip_trains_as_one_process_does_on_both_ranks_frames(job, folder):
+    config = potentials.module_config(*job.split(", "))
+    reference = potentials.train(
+        folder / "frames.extxyz", 2 * potentials.BATCH * potentials.K, config, order=as_on_ranks
+    )
+    first, second = results(folder, job)
+    for ours in (first, second):  # a step's other metrics are of each rank's own frames, as ever
+        potentials.assert_same(ours, potentials.outcome(reference), lambda _, name: "metric_step" not in name)
+    assert torch.equal(first["moved"], second["moved"])
+    if job == "nequip, means":  # from the second epoch on, each piece runs once
+        ours = sum(sum(each["passes"]) for each in (first, second))
+        assert ours < 1.5 * sum(reference.record.passes[True])
 
 
 def test_on_a_device_that_is_not_the_cpu(tmp_path):

@@ -33,7 +33,8 @@ class Untouched(torch.Tensor):  # type: ignore[misc]
         for grad in tree_leaves((args, kwargs)):
             if type(grad) is cls:
                 grad.__class__ = torch.Tensor
-                vars(grad).pop(_SEEN).append([grad, _bits(grad).clone()])
+                getattr(grad, _SEEN).append([grad, _bits(grad).clone()])
+                delattr(grad, _SEEN)
         with unnoticed():
             return function(*args, **(kwargs or {}))
 

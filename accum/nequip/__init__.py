@@ -1,0 +1,1 @@
+"""What `accum.lightning.Accumulate` knows of NequIP. docs/nequip.md has the details."""
