@@ -388,12 +388,15 @@ class Accumulator:
         self._lifecycle.go("pool")
         try:
             self._follow_parameters()
-            pooled = self._ranks.pool(running, self._totals.updates + self._totals.skipped)
+            pooled = self._pool(running)
             self._forget_window()  # so that on_update sees none
             return self._update(pooled) if pooled.tally.micro_steps else None, pooled.tally.running
         finally:
             self._drop_window()
             self._lifecycle.go("finish")
+
+    def _pool(self, running: bool) -> Pooled:
+        return self._ranks.pool(running, self._totals.updates + self._totals.skipped)
 
     def _update(self, pooled: Pooled) -> Update:
         tally, totals = pooled.tally, self._totals

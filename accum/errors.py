@@ -4,7 +4,7 @@ import re
 
 _OUT_OF_MEMORY = re.compile(
     r"(out of|not enough|can't allocate) memory|bad_alloc|ResourceExhausted|ALLOC_FAILED"
-    r"|CUSOLVER_STATUS_INTERNAL_ERROR",
+    r"|CUSOLVER_STATUS_INTERNAL_ERROR|run_func_\(.*model_container_runner",
     re.I,
 )
 
@@ -27,4 +27,7 @@ class NonFiniteError(AccumError, FloatingPointError):
 
 def says_out_of_memory(error: Exception) -> bool:
     """Paddle, TorchScript and the CUDA libraries have no class for it, so only the text tells."""
-    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+    if isinstance(error, AccumError):  # which has been dealt with
+        return False
+    causes = filter(None, (error, error.__cause__))
+    return any(isinstance(each, MemoryError) or _OUT_OF_MEMORY.search(str(each)) for each in causes)

@@ -149,9 +149,7 @@ def main() -> None:
     parser.add_argument("--large", type=int, choices=sizes, default=3072, help="atoms, for accum alone")
     parser.add_argument("--updates", type=int, default=3, help="TorchScript optimises during the first two")
     args = parser.parse_args()
-    print(
-        "| Run | Atoms | Added, MB | MB an atom | Update, s | ms an atom | Memory | Time | Weights |"
-    )
+    print("| Run | Atoms | Added, MB | MB an atom | Update, s | ms an atom | Memory | Time | Weights |")
     print("| --- " * 9 + "|")
     runs = [(args.both, args.updates, limit) for limit in (None, *args.max_atoms) if args.both]
     runs += [(args.large, 1, limit) for limit in args.max_atoms if args.large]

@@ -25,6 +25,7 @@ from ..runs import launcher, signals
 from .data.reader import without_races
 from .input import checks, reading, settings
 from .internals import check_release, log, replaced, require
+from .passes import statistics
 from .run import building, starting
 from .run.loop import attach
 from .run.starting import Start
@@ -166,7 +167,7 @@ def _train(variant: Variant, stock_train: Callable[..., None], flags: Mapping[st
     for warning in start.warnings:
         log.warning(warning)
     reads = replaced(reader, j_loader=lambda _: content, update_deepmd_input=with_model)
-    with reads, variant.setup.command(), without_races():
+    with reads, variant.setup.command(), without_races(), statistics.of_neighbours_in_pieces(variant):
         stock_train(**{name: start.flags.get(name, v) for name, v in {"restart": None, **flags}.items()})
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import TypeVar
 
@@ -32,32 +32,41 @@ class Executor:
         self._device, self._setting, self._readers = device, setting, readers
         self._running: tuple[float, str] | None = None
         self._heap: Heap | None = None
-        self._sure = False  # whether a larger trial would tell nothing new
-        self._largest = 0.0  # item that the trials stand for
+        self._largest: dict[Hashable, float] = {}  # item that the trials of a kind stand for
+        self._sure: set[Hashable] = set()  # kinds of which a larger trial would tell nothing new
 
-    def size_up(self, trial: Callable[[float], float], first: float, needed: float, item: float = 0) -> None:
+    def size_up(
+        self,
+        trial: Callable[[float], float],
+        first: float,
+        needed: float,
+        item: float = 0,
+        kind: Hashable = None,
+    ) -> None:
         """Under "auto", find the limit, unless it is known well enough for a pass of size `needed`.
 
         `trial(most)` runs a pass of about that size, forward and backward, leaves no trace of it, and
         returns its true size. The first is of size `first`. Where an item may cost more than in proportion
-        to its size, the trials hold the largest at hand, and `item` is its size.
+        to its size, the trials hold the largest at hand, and `item` is its size. Each `kind` of pass,
+        such as a task's, has its own trials.
         """
         limit, device = self.limit, self._device
         if not limit.auto or not needed:
             return
-        if limit.room and item <= 1.5 * self._largest and (self._sure or needed <= limit.fits):
+        known = item <= 1.5 * self._largest.get(kind, -1)
+        if known and (kind in self._sure or needed <= limit.fits):
             return
-        self._largest, most = max(item, self._largest), first
+        self._largest[kind], most = max(item, self._largest.get(kind, 0)), first
         for turn in range(_TRIALS):  # the first also pays for all that is set up once
             cost = self.run(partial(self._try, trial, most))
             room = memory.host_room(self._readers) if device.on_host else device.room()
-            limit.learn(cost, room, device.weight_bytes(), device.on_host, device.threads())
+            limit.learn(cost, room, device.weight_bytes(), device.on_host, device.threads(), kind)
             if needed <= limit.fits:
                 return
             most = max(cost.size, min(_GROWTH * cost.size, limit.best / 2))
             if turn and most < 2 * cost.size:
                 break
-        self._sure = True
+        self._sure.add(kind)
 
     def _try(self, trial: Callable[[float], float], most: float) -> Cost:
         return cost_of(self._device, partial(trial, min(most, self.limit.fits)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -44,6 +45,8 @@ class Limit:
         self.auto, self.off = given == "auto", given is None
         self._most = math.inf if given is None or isinstance(given, str) else given
         self._measured = self._enough = math.inf
+        self._learnt: dict[Hashable, tuple[float, float, float]] = {}
+        self._each = math.inf  # bytes for each unit of size
         self.room: Room | None = None
         """What "auto" found to be free."""
 
@@ -63,14 +66,24 @@ class Limit:
             return [slice(*items.indices(len(sizes))[:2])]
         return passes.cut(sizes, self.best, items)
 
-    def learn(self, cost: Cost, room: Room, weight_bytes: int, on_host: bool, threads: int) -> None:
-        """A pass costs at most in proportion to its size, so `cost` bounds that of every larger one."""
+    def learn(
+        self, cost: Cost, room: Room, weight_bytes: int, on_host: bool, threads: int, kind: Hashable = None
+    ) -> None:
+        """A pass costs at most in proportion to its size, so `cost` bounds that of every larger one.
+
+        It replaces what was known of passes of that `kind`. The limit is the least of any kind's.
+        """
         usable = (room.bytes - _COPIES * weight_bytes) * (_USABLE_ON_HOST if on_host else _USABLE_ON_DEVICE)
-        each = max(cost.peak - weight_bytes, _PEAK_OVER_SAVED * cost.saved, 1) / cost.size
-        self.room, self._measured = room, max(usable / each, 1)
+        each, enough = max(cost.peak - weight_bytes, _PEAK_OVER_SAVED * cost.saved, 1) / cost.size, math.inf
         if cost.elements:  # counted, and not timed, so that a run plans alike each time
             overhead = _OPERATION * threads * cost.tensors + _WEIGHT * cost.weights
-            self._enough = max(_OVERHEADS * overhead * cost.size / cost.elements, 1)
+            enough = max(_OVERHEADS * overhead * cost.size / cost.elements, 1)
+        self.room, self._learnt[kind] = room, (max(usable / each, 1), enough, each)
+        self._measured, self._enough, self._each = map(min, zip(*self._learnt.values(), strict=True))
+
+    def size_of(self, taken: float) -> float:
+        """Of a pass that takes so many bytes. It is 0 unless that has been measured."""
+        return taken / self._each
 
     def halve(self, size: float) -> None:
         """A pass of that size has run out of memory."""

@@ -43,6 +43,8 @@ class Alone:
 
     rank = 0
     size = 1
+    vote = 0.0
+    """Goes into the next report."""
     no_terms: str | None = None
     """Why a loss cannot have terms here."""
 
@@ -64,7 +66,7 @@ class Alone:
 
     def _share(self, running: bool, closed: int) -> Share:
         share = self._sums.share()
-        share.figures["running"], share.figures["closed"] = running, closed
+        share.figures["running"], share.figures["closed"], share.figures["vote"] = running, closed, self.vote
         return share
 
     def pool(self, running: bool, closed: int) -> Pooled:

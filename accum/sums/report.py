@@ -53,6 +53,7 @@ class Report(NamedTuple):
     squares: float = 0.0  # squared norm of the gradients, where no reduction is to follow
     named: float = 0.0  # 1 if the window has terms, and 2 if one of them is new to the other ranks
     usage: float = 0.0  # checksum of which parameters each micro-step used; sharded models only
+    vote: float = 0.0  # whatever a trainer has its ranks tell each other
 
     def settled(self, term_weights: float = 0.0) -> Report:
         """With the faults that the device's values show."""

@@ -292,3 +292,18 @@ def only(*backends):
     import pytest
 
     return pytest.mark.parametrize("backend", backends)
+
+
+def passes(monkeypatch, action=lambda atoms, outputs: None):
+    """The atoms of each pass over a graph from here on. `action` gets them, and the pass's outputs."""
+    from accum.deepmd.passes.questions import GraphQuestion
+
+    def run(self, graph, extras, real=GraphQuestion.run):
+        rows = real(self, graph, extras)
+        atoms.append(len(graph.table))
+        action(atoms[-1], rows.values)
+        return rows
+
+    atoms = []
+    monkeypatch.setattr(GraphQuestion, "run", run)
+    return atoms

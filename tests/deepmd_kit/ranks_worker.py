@@ -11,9 +11,8 @@ from unittest import mock
 import kits
 import numpy as np
 
-from accum.deepmd.run import cutting
+from accum.deepmd.passes.questions import GraphQuestion
 from accum.deepmd.run.loop import Loop
-from accum.deepmd.trainers.compute import Compute
 from deepmd_kit.jobs import call
 
 jobs = json.loads(Path("jobs.json").read_text())
@@ -38,7 +37,7 @@ def run_out(tensor):
 
 
 for job in jobs:
-    loops, forwards, pieces = [], [], []
+    loops, pieces = [], []
     os.environ["NUM_WORKERS"] = str(job.get("workers", 0))
 
     def train(self, span, *rest, real=Loop.train, job=job, loops=loops):
@@ -47,28 +46,15 @@ for job in jobs:
             os.kill(os.getpid(), signal.SIGTERM)
         return real(self, span, *rest)
 
-    def predict(*arguments, real=cutting.predict, job=job, pieces=pieces):
-        outputs = real(*arguments)
-        pieces.append(next(iter(outputs.values())).shape[0])
-        if job["fault"] == "memory" and kit.rank == 1 and pieces[-1] > 1 and len(pieces) > 1:
-            run_out(outputs["force"])
-        return outputs
+    def run(self, graph, extras, real=GraphQuestion.run, job=job, pieces=pieces, loops=loops):
+        rows = real(self, graph, extras)
+        if loops and self.trainer.inner.training:
+            pieces.append(len(graph.table))
+            if job["fault"] == "memory" and kit.rank == 1 and pieces[-1] > 6 and len(pieces) > 1:
+                run_out(rows.values["energy_derv_r"])
+        return rows
 
-    def forward(self, batch, *rest, real=Compute.forward, job=job, forwards=forwards, **keys):
-        loss, errors = real(self, batch, *rest, **keys)
-        if (
-            keys.get("learning", rest[-1]) is not False and job["fault"] == "memory"
-        ):  # a whole batch, in training
-            forwards.append(batch.frames)
-            if kit.rank == 1 and batch.frames > 1 and len(forwards) > 3:
-                run_out(loss)
-        return loss, errors
-
-    with (
-        mock.patch.object(Loop, "train", train),
-        mock.patch.object(Compute, "forward", forward),
-        mock.patch.object(cutting, "predict", predict),
-    ):
+    with mock.patch.object(Loop, "train", train), mock.patch.object(GraphQuestion, "run", run):
         try:
             status = call(
                 "accum", job["backend"], job["arguments"], job["folder"], job.get("false_device", True)
@@ -77,5 +63,5 @@ for job in jobs:
             status = stop.code
     params = loops[0].trainer.inner.parameters() if loops else ()
     replica = np.concatenate([[], *(kit.numpy(p).ravel() for p in params)])
-    np.savez(Path(job["folder"]) / f"rank-{kit.rank}.npz", replica=replica, status=status, frames=pieces)
+    np.savez(Path(job["folder"]) / f"rank-{kit.rank}.npz", replica=replica, status=status, atoms=pieces)
     kit.dist.barrier()

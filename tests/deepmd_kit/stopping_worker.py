@@ -27,13 +27,13 @@ def train(self, span, *rest, real=Loop.train):
     real(self, span, *rest)
 
 
-def before_pass(self, real=Stopper._before_pass):
+def before_pass(self, real=Stopper.before_pass):
     while due:
         signal.raise_signal(due.pop())
     real(self)
 
 
-Loop.train, Stopper._before_pass = train, before_pass
+Loop.train, Stopper.before_pass = train, before_pass
 for job in json.loads(Path("jobs.json").read_text()):
     statuses = []
     for _ in range(2):

@@ -85,6 +85,7 @@ def lmdb(path, sizes=(6, 6, 6, 6), without_forces=(), **metadata):
                 "forces": array(values["force"][i].reshape(-1, 3)[:n]),
                 "cells": array(values["box"][i].reshape(3, 3)),
                 "energies": array(values["energy"][i]),
+                "gap": array(values["gap"][i]),
                 "atom_types": array(TYPES[:n]),
                 "atom_numbs": np.bincount(TYPES[:n], minlength=2).tolist(),
             }

@@ -107,7 +107,6 @@ BAD_KEYS = [
         "no fixed length",
     ),
     ({"optimizer": {"type": "LKF"}}, "LKF"),
-    (training(accum={"pack": True}), "pack needs max_atoms"),
     (
         training(training_data={"systems": ["nowhere"]}),
         "training.training_data.systems: nowhere does not exist",

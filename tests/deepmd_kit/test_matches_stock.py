@@ -88,7 +88,8 @@ VARIANTS = {
     "hybridmuon": (TORCH, {"optimizer": {"type": "HybridMuon"}}),
     "change-bias": (
         (*TORCH, "pd"),
-        {**training(change_bias_after_training=True), "model": {"data_stat_nbatch": 4}},
+        # The statistics fit the bias to the energies. With no other term, its gradient is rounding noise.
+        {**training(change_bias_after_training=True), "model": {"data_stat_nbatch": 4}, "loss": EVERY_TERM},
     ),
     "dpa1": ((*TORCH, "pd"), descriptor(DPA1)),
     "dpa2": ((*TORCH, "pd"), descriptor(DPA2)),
@@ -117,9 +118,9 @@ def test_a_large_batch_input_runs_unchanged_in_updates(bench, name):
 
 
 @only("pt")
-def test_losses_that_cannot_be_split_still_accumulate_as_more_gpus_do(bench):
+def test_weight_equal_averages_a_loss_that_sums_as_more_gpus_do(bench):
     bench.change(fitting("population", {"type": "population"}))
-    bench.accum(by_updates(2, 4)).assert_matches(bench.stock())
+    bench.accum(by_updates(2, 4, weight="equal")).assert_matches(bench.stock())
 
 
 @only("pt")
@@ -146,7 +147,7 @@ def test_max_atoms_on_padded_frames_of_mixed_size(bench, name):
     bench.change(descriptor(DPA1), {**LOSSES, **SUMMING}[name][1]).use(
         systems.padded(bench.folder / "padded")
     )
-    ours = bench.accum(training(accum={"max_atoms": 20}))  # three frames and one
+    ours = bench.accum(training(accum={"max_atoms": 14}))  # three frames and one, without their padding
     ours.assert_matches(bench.stock())
     assert ours.journal("micro_steps")[-1] == 2 * UPDATES
 

@@ -14,7 +14,7 @@ from accum.deepmd.data import order
 from accum.deepmd.data.batch import Frame
 from accum.deepmd.data.order import Deck, Order, Source
 from accum.deepmd.input.settings import Settings
-from accum.deepmd.run.feeds import dealt
+from accum.deepmd.run.feeds import in_turn
 from accum.deepmd.run.schedule import Schedule
 from accum.deepmd.trainers.pd import PD
 from accum.deepmd.trainers.pt import PT
@@ -32,6 +32,9 @@ class Made(Source):
 
     def describe(self, deck, numbers):
         return [Frame(deck, "", number, 1) for number in numbers]
+
+    def full(self, system, atoms):
+        raise NotImplementedError
 
     def read(self, frames):
         raise AssertionError("choosing a batch must read nothing")
@@ -99,7 +102,7 @@ def test_the_ranks_take_each_batch_once_and_in_order(acc_freq, ramp, unit, end, 
     plan = Schedule(Settings.parse(acc_freq, None, {"ramp": ramp, "step_unit": unit}), end, 0, ranks)
     taken = []
     for window in plan.numbers(0, 0, 0):
-        taken += sorted(number for rank in range(ranks) for number in dealt(window, rank, ranks))
+        taken += sorted(number for rank in range(ranks) for number in in_turn(window, rank, ranks))
     assert taken == list(range(plan.batches_before(end)))
 
 

@@ -129,7 +129,7 @@ def test_a_batch_that_min_pair_dist_empties_is_replaced(bench, recorded, capsys)
 def test_validating_more_often_changes_no_weight_even_if_the_loss_draws_noise(bench, monkeypatch):
     def noisy(self, batch, *rest, real=Compute.forward, **keys):
         loss, errors = real(self, batch, *rest, **keys)
-        noise = self.framework.lib.rand([], **({} if bench.backend == "pd" else {"device": "cpu"}))
+        noise = self.view.framework.lib.rand([], **({} if bench.backend == "pd" else {"device": "cpu"}))
         return loss * (1 + float(noise)), errors
 
     monkeypatch.setattr(Compute, "forward", noisy)

@@ -5,8 +5,6 @@ import math
 import numpy as np
 import pytest
 
-from accum.deepmd.run import cutting, packing
-
 from . import systems
 from .jobs import (
     DPA1,
@@ -20,6 +18,7 @@ from .jobs import (
     merged,
     multi_task,
     only,
+    passes,
     training,
 )
 from .test_matches_stock import LOSSES, SPIN, SUMMING, TORCH, cases, fitting
@@ -95,31 +94,32 @@ def test_systems_that_differ_in_size_labels_and_periodicity(bench):
         for size in ("auto", 13)
     )
     assert_same_run(roomy, plain), assert_same_run(tight, plain)
-    # The noise scale's batch, the periodic frames, and the others.
-    assert roomy.journal("micro_steps")[-1] <= 3 * UPDATES < tight.journal("micro_steps")[-1] < 10 * UPDATES
+    # The noise scale's batch, and all the others.
+    assert roomy.journal("micro_steps")[-1] == 2 * UPDATES < tight.journal("micro_steps")[-1] < 10 * UPDATES
 
 
-def test_a_large_model_takes_more_passes_and_less_padding_than_a_small_one(bench):
-    bench.use([molecule(bench.folder / f"m{atoms}", atoms) for atoms in (6, 2)])
-    large = descriptor({**SE_A, "sel": [30, 30], "neuron": [64, 128, 256]})
-    for model, passes in (({}, 1), (large, 2)):
-        job = bench.job(model, by_updates(32, **PACK), training(numb_steps=2)).run("accum")
-        assert job.journal("micro_steps")[-1] == 2 * passes
+@only("pt", "pd")
+def test_a_pack_stops_at_the_size_beyond_which_it_gains_nothing(bench, monkeypatch):
+    large, atoms = descriptor({**SE_A, "sel": [60, 60], "neuron": [64, 128, 256]}), passes(monkeypatch)
+    for model, whole in (({}, True), (large, False)):
+        atoms.clear()
+        bench.job(model, by_updates(128, pack=True), training(numb_steps=1, disp_training=False)).run("accum")
+        assert (max(atoms) == 128 * 6) == whole
 
 
 @only("pt")
-def test_a_model_that_refuses_to_be_sized_up_is_still_packed(bench, monkeypatch):
+def test_a_model_whose_saved_tensors_cannot_be_seen_is_still_measured(bench, monkeypatch):
     import torch
 
-    def predict(*arguments, real=packing.predict):
+    def forbid_hooks(*_):
         with torch.autograd.graph.disable_saved_tensors_hooks("as torch.func.grad does"):
-            return real(*arguments)
+            pass
 
     plain = mixed(bench).accum(by_updates(8))
-    monkeypatch.setattr(packing, "predict", predict)
-    ours = bench.accum(by_updates(8, **PACK))
+    passes(monkeypatch, forbid_hooks)
+    ours = bench.accum(by_updates(8, pack=True))
     ours.assert_matches(plain)
-    assert ours.journal("micro_steps")[-1] == UPDATES and "as torch.func.grad does" in ours.log()
+    assert ours.journal("micro_steps")[-1] == UPDATES and "atoms in a pass (" in ours.log()
 
 
 POPULATION = fitting("population", {"type": "population"})
@@ -161,8 +161,8 @@ PACKED = {
 @cases(PACKED)
 def test_each_batch_keeps_its_own_loss(bench, name):
     mixed(bench.change(PACKED[name][1]))
-    ours = bench.accum(by_updates(6, 2, **PACK))
-    ours.assert_matches(bench.accum(by_updates(6, 2)))
+    ours = bench.accum(by_updates(6, 2, weight="equal", **PACK))
+    ours.assert_matches(bench.accum(by_updates(6, 2, weight="equal")))
     assert ours.journal("micro_steps")[-1] < 6 * ours.journal("updates")[-1]
 
 
@@ -179,30 +179,10 @@ def test_any_loss_can_be_cut_and_be_one_batch_of_all_the_frames(bench, name):
 
 @only("pt")
 def test_what_one_batch_of_all_the_frames_cannot_mean_is_refused(bench, capsys):
-    mixed(bench.change(ROOT), periodic=False)
-    for keys, message in [
-        ({}, "differ in their labels or in being periodic"),
-        ({"nonfinite": "drop"}, '"drop"'),
-    ]:
+    mixed(bench.change(SPIN, {"loss": {"start_pref_fm": 1, "limit_pref_fm": 1}}), without=("force_mag",))
+    for keys, message in [({}, "differ in their arrays"), ({"nonfinite": "drop"}, '"drop"')]:
         bench.job(by_updates(12, weight="frames", **keys)).run("accum", *bench.start, status=2)
         assert message in capsys.readouterr().err
-
-
-@only("pt", "pd")
-@pytest.mark.parametrize("fault", ["inexact", "impossible"])
-def test_a_model_that_cannot_be_padded_packs_frames_of_one_size(bench, fault, monkeypatch):
-    def predict(trainer, task, inputs, real=packing.predict):
-        outputs = real(trainer, task, inputs)
-        if padding := int((inputs["atype"] < 0).sum()):
-            assert fault == "inexact", "no such type"
-            outputs["energy"] = outputs["energy"] * (1 + 1e-6 * padding)
-        return outputs
-
-    plain = mixed(bench).accum(by_updates(8))
-    monkeypatch.setattr(packing, "predict", predict)
-    ours = bench.accum(by_updates(8, **PACK))
-    ours.assert_matches(plain)
-    assert UPDATES < ours.journal("micro_steps")[-1] <= 3 * UPDATES and "cannot be padded" in ours.log()
 
 
 @only("pt", "pd")
@@ -223,58 +203,11 @@ def test_tasks_share_no_pass(bench):
 
 
 def test_a_cut_batch_runs_each_piece_once_and_its_first_gives_the_noise_scale(bench, monkeypatch):
-    passes = []
-    monkeypatch.setattr(cutting, "predict", lambda *a, real=cutting.predict: passes.append(1) or real(*a))
+    atoms = passes(monkeypatch)
     bench.change(descriptor(DPA1)).use(systems.padded(bench.folder / "padded"))
     stock = bench.stock()
     bench.accum(training(accum={"max_atoms": 6})).assert_matches(stock)
-    assert len(passes) == 4 * UPDATES
+    assert sum(atoms) == (6 + 3 + 5 + 2) * UPDATES
     noisy = bench.accum(training(accum={"max_atoms": 6, "noise_scale": True}))
     noisy.assert_matches(stock)
     assert load(noisy.checkpoint())["accum"]["state"]["noise"]["seen"] == UPDATES
-
-
-@only("pt", "pd")
-def test_auto_finds_the_size_of_a_pack_and_a_restart_remembers_it(bench, monkeypatch):
-    def predict(trainer, task, inputs, real=packing.predict):
-        if math.prod(inputs["atype"].shape) > 20:
-            raise RuntimeError("CUSOLVER_STATUS_INTERNAL_ERROR")
-        return real(trainer, task, inputs)
-
-    plain = mixed(bench).accum(by_updates(8))
-    monkeypatch.setattr(packing, "predict", predict)
-    keys = by_updates(8, pack=True, max_atoms="auto"), training(save_freq=2)
-    ours = bench.accum(*keys)
-    again = bench.job(*keys).run("accum", "--restart", ours.checkpoint(2))
-    ours.assert_matches(plain), again.assert_matches(plain)
-    assert (
-        "out of memory" in ours.log()
-        and "as found before" in again.log()
-        and "out of memory" not in again.log()
-    )
-
-
-def test_auto_survives_running_out_of_memory_in_the_first_update(bench, monkeypatch):
-    import paddle
-    import torch
-
-    stock, failures = bench.stock(), [MemoryError()]
-
-    def fail_once(real):
-        def method(*arguments, **options):
-            result = real(*arguments, **options)  # on PyTorch the weights have moved by now
-            if failures:
-                raise failures.pop()
-            return result
-
-        return method
-
-    owner, name = (
-        (paddle.optimizer.Adam, "_create_accumulators")
-        if bench.backend == "pd"
-        else (torch.optim.Adam, "step")
-    )
-    monkeypatch.setattr(owner, name, fail_once(getattr(owner, name)))
-    ours = bench.accum(training(accum={"max_atoms": "auto"}))
-    ours.assert_matches(stock)
-    assert "out of memory in the update; going on with max_atoms 12" in ours.log()

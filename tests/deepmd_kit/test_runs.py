@@ -18,10 +18,21 @@ from hypothesis import strategies as st
 import accum
 from accum.deepmd.input.settings import Settings
 from accum.deepmd.run.schedule import Schedule
-from accum.deepmd.trainers.compute import Compute
 
 from . import systems
-from .jobs import STOCK_ORDER, Job, build, by_micro_batches, by_updates, call, inside, load, only, training
+from .jobs import (
+    STOCK_ORDER,
+    Job,
+    build,
+    by_micro_batches,
+    by_updates,
+    call,
+    inside,
+    load,
+    only,
+    passes,
+    training,
+)
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
@@ -202,12 +213,11 @@ def test_sigterm_to_every_process_finishes_the_window_and_saves(bench, order):
     ],
 )
 def test_what_deepmd_takes_for_out_of_memory_halves_the_pieces(bench, words, monkeypatch):
-    def forward(self, batch, rate, learning=True, real=Compute.forward):
-        if learning and batch.frames > 2:  # cutting also calls it, but stops short of the model
+    def run_out(atoms, _):
+        if atoms > 16:
             raise RuntimeError(words)
-        return real(self, batch, rate, learning)
 
-    monkeypatch.setattr(Compute, "forward", forward)
+    passes(monkeypatch, run_out)
     ours = bench.accum(training(accum={"max_atoms": "auto"}))
     ours.assert_matches(bench.stock())
     assert "going on with max_atoms 12" in ours.log()

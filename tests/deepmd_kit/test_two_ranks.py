@@ -31,6 +31,8 @@ AS_STOCK = [
     "shared-packed",
     "shared-root",
     "one-frame",
+    "one-frame-cut",
+    "no-mean",
 ]
 SHARDED = [f"zero-{stage}{again}" for stage in (1, 2, 3) for again in ("", "-restart")]
 OTHERS = ["sigterm", "multi-task", "neighbours"]
@@ -90,6 +92,8 @@ def queue_jobs(bench):
         alike.start,
         expected=cases["uneven"].expected,
     )
+    cut = alike.job(by_updates(1, global_acc_freq=1, max_atoms=2))
+    add("one-frame-cut", cut, alike.start, expected=cases["uneven"].expected)
     # A loss that is no sum, where the backend has one.
     root = Bench(bench.backend, bench.folder / "root").change(
         SUMMING["mae"][1] if bench.backend == "pd" else ROOT
@@ -100,6 +104,7 @@ def queue_jobs(bench):
         root.start,
         expected=root.stock(),
     )
+    add("no-mean", root.job(by_updates(own)), root.start, expected=cases["shared-root"].expected)
     # One large batch among small ones, of which one has a label that is not finite.
     sizes = mixed_sizes(Bench(bench.backend, bench.folder / "sizes"), spoil="force")
     large = {name: np.tile(value, (20, 1)) for name, value in systems.frames().items()}
@@ -184,18 +189,18 @@ def test_one_rank_goes_on_from_two(launched, backend, case):
     job.assert_matches(case.expected, case.tolerance)
 
 
-@each(["shared"])
-def test_ranks_that_share_a_batch_each_run_half_of_it_once(case):
-    assert [np.load(case.job.folder / f"rank-{rank}.npz")["frames"].tolist() for rank in (0, 1)] == [
-        [2] * 4
-    ] * 2
+@each(["shared", "one-frame"])
+def test_ranks_that_share_a_batch_or_a_frame_each_run_half_of_it_once(case, name):
+    atoms = {"shared": 12, "one-frame": 3}[name]
+    for rank in (0, 1):
+        assert np.load(case.job.folder / f"rank-{rank}.npz")["atoms"].tolist() == [atoms] * 4
     np.testing.assert_allclose(case.job.lcurve()[:, 2::2], case.expected.lcurve()[:, 2::2], rtol=0.011)
     assert case.job.journal("weight")[-1] == 4
 
 
 @each(["shared-packed"])
 def test_a_large_batch_is_shared_and_the_log_keeps_its_meaning(case):
-    assert all(40 in np.load(case.job.folder / f"rank-{rank}.npz")["frames"] for rank in (0, 1))
+    assert all(240 in np.load(case.job.folder / f"rank-{rank}.npz")["atoms"] for rank in (0, 1))
     for key in ("weight", "loss", "grad_norm"):
         assert case.job.journal(key) == pytest.approx(case.expected.journal(key), rel=1e-9)
 
@@ -203,4 +208,4 @@ def test_a_large_batch_is_shared_and_the_log_keeps_its_meaning(case):
 @each(["verify"])
 def test_verify_runs_under_a_launcher(case):
     results = [np.load(case.job.folder / f"rank-{rank}.npz") for rank in (0, 1)]
-    assert all(result["status"] == 0 and set(result["frames"]) == {2} for result in results)
+    assert all(result["status"] == 0 for result in results)

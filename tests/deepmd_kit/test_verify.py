@@ -1,13 +1,13 @@
 """`accum verify`."""
 
 import os
+import re
 
 import pytest
 
-from accum.deepmd.run import cutting, packing
 from accum.deepmd.trainers.compute import Compute
 
-from .jobs import SE_A, by_micro_batches, by_updates, call, descriptor, only, training
+from .jobs import SE_A, by_micro_batches, by_updates, call, descriptor, only, passes, training
 from .test_matches_stock import LOSSES, SUMMING
 from .test_packing import PACK, mixed, molecule
 
@@ -26,30 +26,38 @@ def verify(bench, capsys):
     return run
 
 
-def off_by(monkeypatch, module, factor):
-    def predict(*arguments, real=module.predict):
-        outputs = real(*arguments)
-        return {**outputs, "force": outputs["force"] * factor}
+def spoil(monkeypatch, when):
+    def off(atoms, outputs):
+        if when(atoms):
+            outputs["energy_derv_r"] = outputs["energy_derv_r"] * 1.001
 
-    monkeypatch.setattr(module, "predict", predict)
-
-
-def test_it_passes_writes_nothing_and_catches_a_mismatch(verify, monkeypatch):
-    changes = by_micro_batches(stat_file="stats", save_dir="saved", accum={"max_atoms": 6}), training(2)
-    out = verify(*changes)
-    assert "8 frames of 6 atoms" in out and "8 micro-steps" in out and out.count("peak memory") == 2
-    off_by(monkeypatch, cutting, 1.001)
-    assert "(limit 1e-10): MISMATCH" in verify(*changes, status=1)
+    passes(monkeypatch, off)
 
 
-@only("pt", "pd")
-def test_it_checks_packed_passes_on_frames_of_mixed_size(bench, verify, monkeypatch):
+def test_it_passes_and_writes_nothing(verify):
+    out = verify(by_micro_batches(stat_file="stats", save_dir="saved", accum={"max_atoms": 6}), training(2))
+    assert "8 frames of 6 atoms" in out and "as in the input, 8 micro-steps" in out
+    assert "gradient of one batch of all 8 frames" in out and out.count("peak memory") == 4
+
+
+@only("pt")
+@pytest.mark.parametrize(
+    ("atoms", "way"), [(6, "as in the input"), (24, "with pack"), (3, "with frames cut")]
+)
+def test_it_checks_every_way_that_it_times(verify, atoms, way, monkeypatch):
+    spoil(monkeypatch, atoms.__eq__)
+    out = verify(by_updates(), status=1)
+    wrong = [line.split(",")[0].strip() for line in out.splitlines() if re.search(r", error .*e-0", line)]
+    assert wrong == [way] and "(limit 1e-10): MISMATCH" in out
+
+
+def test_on_mixed_sizes_it_says_that_it_did_not_compare_with_one_batch(bench, verify):
     mixed(bench)
     out = verify(by_updates(9, **PACK))
-    assert "9 frames of 3 to 6 atoms" in out and "1 micro-step:" in out and "with pack" in out
-    assert ": OK" in verify(by_updates(9, weight="frames", **PACK))
-    off_by(monkeypatch, packing, 1.001)
-    assert "MISMATCH" in verify(by_updates(9, **PACK), status=1)
+    assert "9 frames of 3 to 6 atoms" in out and "as in the input, 1 micro-step:" in out
+    assert "the 9 batches, each by itself" in out and "not the gradient of one batch" in out
+    out = verify(by_updates(9, weight="frames", **PACK))
+    assert "one batch of all 9 frames" in out and "not the gradient" not in out
 
 
 @only("pt")
@@ -63,13 +71,13 @@ def test_it_takes_frames_that_have_labels_as_the_seed_says(bench, verify):
 @only("pt")
 def test_it_says_when_a_loss_is_no_mean_and_when_the_reference_does_not_fit(bench, verify, monkeypatch):
     def forward(self, batch, *rest, real=Compute.forward, **keys):
-        if batch.frames > 2 and keys.get("learning", True):
+        if batch.frames > 2 and keys.get("learning", True) and not rest[1:]:
             raise MemoryError
         return real(self, batch, *rest, **keys)
 
-    assert 'set "weight": "frames"' in verify(
-        SUMMING["property"][1], {"model": {"data_stat_nbatch": 4}}, by_updates()
-    )
+    summing = SUMMING["property"][1], {"model": {"data_stat_nbatch": 4}}
+    assert "one batch of all 4 frames" in verify(*summing, by_updates())
+    assert 'set "weight": "frames"' in verify(*summing, by_updates(weight="equal"))
     monkeypatch.setattr(Compute, "forward", forward)
     out = verify(training(accum={"max_atoms": 6}))
     assert "4 frames do not fit" in out and "2 frames of 6 atoms" in out

@@ -70,7 +70,7 @@ sys.exit(status)
 # Gives each forward and backward pass only so many MB more than the process holds before the first.
 CAPPED = """
 import re, resource, sys, accum.cli
-from accum.deepmd.run.driver import Driver
+from accum.deepmd.passes.driver import Driver
 room, run, limit = float(sys.argv.pop(1)) * 1e6, Driver.run, []
 def capped(*arguments):
     if not limit:
@@ -95,13 +95,14 @@ def test_16_frames_in_the_memory_of_one(shared, backend, tmp_path):
     )
     base = merged(base, {"model": {"type_map": ["A", "B"], "data_stat_nbatch": 1}})
 
-    def run(name, command, batch_size, **keys):
+    def run(name, command, batch_size, env=None, **keys):
         # One batch is all the data, so no loader is still reading ahead when the cap on memory comes down.
         data = systems.write(tmp_path / name / "data", {k: v[:batch_size] for k, v in frames.items()}, types)
         keys["training_data"] = {"systems": data, "batch_size": batch_size}
         job = Job(backend, tmp_path / name, merged(base, {"training": keys}))
         words = [sys.executable, "-c", MEASURED, *command, f"--{backend}", *job.arguments()]
-        job.status, job.output = launch.run(words, job.folder, check=False, MALLOC_MMAP_THRESHOLD_="65536")
+        env = env or {"MALLOC_MMAP_THRESHOLD_": "65536"}
+        job.status, job.output = launch.run(words, job.folder, check=False, **env)
         job.megabytes = float(job.output.split()[-1])
         return job
 
@@ -112,9 +113,12 @@ def test_16_frames_in_the_memory_of_one(shared, backend, tmp_path):
     print(f"peak MB: one frame {one.megabytes:.0f}, stock {stock.megabytes:.0f}, split {split.megabytes:.0f}")
     assert excess > 300 and split.megabytes - one.megabytes < excess / 8
 
-    auto = run("auto", [sys.executable, "-c", CAPPED, excess / 3], 16, accum={"max_atoms": "auto"})
-    assert auto.status == 0 and "out of memory on 16 frames" in auto.output, auto.output[-3000:]
-    auto.assert_matches(stock)
-    hopeless = run("hopeless", [sys.executable, "-c", CAPPED, 12], 2, accum={"max_atoms": "auto"})
-    last_words = hopeless.output.splitlines()[-2]
-    assert hopeless.status == 1 and "One frame of 192 atoms does not fit" in last_words, last_words
+    given = one.megabytes * 1e6 / 2**20 + 200
+    unchanged = run("unchanged", [SCRIPTS / "accum"], 16, {"SLURM_MEM_PER_NODE": f"{given:.0f}"})
+    unchanged.assert_matches(stock)
+    assert unchanged.megabytes < one.megabytes + 200 and "ran out of memory" not in unchanged.output
+    assert "left of SLURM_MEM_PER_NODE" in unchanged.output
+    # A limit that comes down only after it has been measured.
+    capped = run("capped", [sys.executable, "-c", CAPPED, excess / 8], 16)
+    assert capped.status == 0 and "ran out of memory" in capped.output, capped.output[-3000:]
+    capped.assert_matches(stock)

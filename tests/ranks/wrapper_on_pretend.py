@@ -7,13 +7,14 @@ import contextlib
 import functools
 from types import SimpleNamespace
 
-from accum.deepmd.data.batch import Batch, Window
+from accum.backends.framework import framework_named
+from accum.deepmd.data.batch import Batch, Hand
 from accum.deepmd.data.terms import terms_of
 from accum.deepmd.input.settings import Settings
-from accum.deepmd.run.driver import Driver
+from accum.deepmd.passes.driver import Driver, Gate
 from accum.deepmd.trainers import Trainer
-from accum.deepmd.trainers.frameworks import Torch
 from accum.deepmd.trainers.pytorch import TorchCompute
+from accum.plan.passes import Part
 
 
 def trainer_on(kit, device):
@@ -40,14 +41,22 @@ def trainer_on(kit, device):
             self.inner.model = torch.nn.ModuleDict({"t": Potential()})
             self.inner.model["t"].w = torch.nn.Parameter(torch.eye(3).double().to(device))
             self.optimizer = torch.optim.SGD(self.inner.parameters(), 0.01)
-            self.framework, self.tasks, self.rank, self.ranks = Torch(), ["t"], kit.rank, kit.size
+            self.framework, self.tasks, self.rank, self.ranks = (
+                framework_named("torch"),
+                ["t"],
+                kit.rank,
+                kit.size,
+            )
             self.optimizer_type, self.zero_stage, self.multi_task = "", 0, False
             self.stock = SimpleNamespace(lr_schedule=SimpleNamespace(start_lr=1), model=None)
-            self.data, self.compute = SimpleNamespace(pad_batches=lambda: None), Energy(self)
+            self.compute = Energy(self)
 
     class Energy(TorchCompute):
         def terms(self, task):
             return terms_of("ener", None)
+
+        def knows_loss(self, task):
+            return False
 
     return StandIn()
 
@@ -66,14 +75,14 @@ def train(kit, device, sharers, keys):
         return Batch("t", inputs, {"force": force, "find_force": 1.0}, seed=1, **more)
 
     trainer = trainer_on(kit, device)
-    driver = Driver(trainer, Settings.parse(1, None, keys), lambda _: None)
+    driver = Driver(trainer, Settings.parse(1, None, keys), Gate(trainer), lambda _: None)
     for _ in range(2):
-        large = batch(8, 6, place=kit.rank * (sharers > 1), sharers=sharers)
-        window = Window.of([large, batch(2, 3, seeds=(1, 2)), batch(1, 4)], "t", sharers > 1)
+        large = batch(8, 6, part=Part(0, kit.rank * (sharers > 1), sharers))
+        window = Hand([large, batch(2, 3, seeds=(1, 2)), batch(1, 4)], "t", sharers > 1)
         pretend.waits.clear()
         driver.run(window, 1.0)
     # DeePMD-kit's process group carries objects on the CPU.
-    waits = [wait for wait in pretend.waits if not wait.endswith("frameworks:gather")]
+    waits = [wait for wait in pretend.waits if not wait.endswith("framework:gather")]
     return trainer.inner.model["t"].w.detach().cpu(), driver.evaluate(batch(8, 6), 1.0), waits
 
 
@@ -93,6 +102,6 @@ check_packed = functools.partial(_holds, reads=1, pack=True, max_atoms=100)
 check_cut_in_two = functools.partial(_holds, reads=2, pack=True, max_atoms=24)
 check_cut_in_eight = functools.partial(_holds, reads=2, pack=True, max_atoms=7)
 check_weighed_by_frames = functools.partial(_holds, reads=2, pack=True, max_atoms=100, weight="frames")
-# A shared batch's three outputs are read, and the other rank's sent to the device, however it is cut.
-check_shared = functools.partial(_holds, reads=1 + 2 * 3, sharers=2)
-check_shared_and_cut = functools.partial(_holds, reads=2 + 2 * 3, sharers=2, max_atoms=7)
+# A shared batch's three outputs are read, however it is cut.
+check_shared = functools.partial(_holds, reads=1 + 3, sharers=2, max_atoms=None)
+check_shared_and_cut = functools.partial(_holds, reads=2 + 3, sharers=2, max_atoms=7)

@@ -44,7 +44,10 @@ class PaddleDevice:
         weights = {p.data_ptr() for p in self._model.parameters()}
 
         def note(tensor: paddle.Tensor) -> paddle.Tensor:
-            address, elements = tensor.data_ptr(), math.prod(tensor.shape)
+            try:
+                address, elements = tensor.data_ptr(), math.prod(tensor.shape)
+            except RuntimeError:  # only its shape is saved, but what comes back from a hook must have memory
+                return paddle.empty(tensor.shape, tensor.dtype)
             saved.append(Saved(address, elements, elements * tensor.element_size(), address in weights))
             return tensor.detach()  # one that kept its graph would be kept by that graph for ever
 
@@ -55,5 +58,9 @@ class PaddleDevice:
             paddle.device.synchronize()
 
     def release(self) -> None:
+        """A `paddle.grad` that failed leaves its graph in a global, which only one that succeeds clears."""
+        leaf = paddle.to_tensor([0.0], stop_gradient=False)
+        with paddle.set_grad_enabled(True):
+            paddle.grad([leaf * 2], [leaf], allow_unused=True)
         if not self.on_host:
             paddle.device.cuda.empty_cache()

@@ -5,6 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ...backends.framework import Framework
+from ...plan.graphs import Graph
+from ...plan.passes import Part
+
 Tensors = dict[str, Any]
 
 
@@ -26,84 +30,116 @@ class Batch(NamedTuple):
     seed: int | None = None
     """For whatever its pass draws at random."""
     seeds: tuple[int, ...] = ()
-    """If it joins several like batches of a window, the seed of each."""
-    number: int = 0
-    """Its place in the window."""
-    place: int = 0
-    sharers: int = 1
-    """How many ranks divide its frames. This one has part number `place`."""
+    """If it merges several like batches of a window, the seed of each."""
+    part: Part = Part(0)
+    """Its place in the window, and this rank's part if ranks divide it."""
+    fill: float = 1.0
+    """The share of a full batch that it holds, or that each of those holds which it merges."""
+    graphs: tuple[Graph | None, ...] = ()
+    """Its frames' neighbours, if a reader has looked for them."""
+    members: tuple[Batch, ...] = ()
+    """If it stands for a whole window whose batches differ in shape, those. Its own inputs are padded."""
 
     @property
-    def joins(self) -> int:
+    def merged(self) -> int:
         return len(self.seeds) or 1
 
     @property
     def found(self) -> frozenset[str]:
         """The labels that it has."""
-        return frozenset(name for name, flag in self.labels.items() if name.startswith("find_") and flag)
+        flags = {
+            name.removeprefix("find_") for name, flag in self.labels.items() if name[:5] == "find_" and flag
+        }
+        return frozenset(flags & self.labels.keys())
 
-    def copy(self) -> Batch:
-        """With dicts of its own, since some losses write to them."""
-        return self._replace(inputs=dict(self.inputs), labels=dict(self.labels))
-
-    def cut(self, start: int, stop: int) -> Batch:
-        inputs, labels = (cut(part, self.frames, start, stop) for part in (self.inputs, self.labels))
-        return Batch(self.task, inputs, labels, self.source[start:stop], self.seed)
-
-    def some(self, start: int, stop: int) -> Batch:
-        """Those of the batches that it joins."""
-        if stop - start == self.joins:
-            return self
-        size, seeds = self.frames // self.joins, self.seeds[start:stop]
-        return self.cut(start * size, stop * size)._replace(seed=seeds[0], seeds=seeds)
+    @property
+    def is_ragged(self) -> bool:
+        """Whether its atoms lie along one axis, with none for frames."""
+        return self.inputs.get("n_node") is not None
 
     @property
     def frames(self) -> int:
-        counts = self.inputs.get("n_node")  # a ragged batch has no frame axis
-        return int((self.inputs["atype"] if counts is None else counts).shape[0])
+        return int(self.inputs["n_node" if self.is_ragged else "atype"].shape[0])
 
     @property
     def width(self) -> int:
         """Atoms a frame, padding included."""
         return int(self.inputs["atype"].shape[-1])
 
+    @property
+    def atoms(self) -> list[int]:
+        """Of each frame, padding included."""
+        return self.inputs["n_node"].tolist() if self.is_ragged else [self.width] * self.frames
 
-class Window(list[Batch]):
-    """What this rank runs of one window."""
+    def copy(self) -> Batch:
+        """With dicts of its own, since some losses write to them."""
+        return self._replace(inputs=dict(self.inputs), labels=dict(self.labels))
 
-    task = ""
+    def cut(self, values: Mapping[str, Any], at: slice) -> Tensors:
+        """What those frames have of `values`, which are inputs or labels."""
+        rows = {self.frames: at}
+        if self.is_ragged:
+            atoms = self.atoms
+            rows[sum(atoms)] = slice(sum(atoms[: at.start]), sum(atoms[: at.stop]))
+        return {k: v[rows[_rows(k, v)]] if _rows(k, v) in rows else v for k, v in values.items()}
+
+    def some(self, start: int, stop: int) -> Batch:
+        """Those of the batches that it merges."""
+        if stop - start == self.merged:
+            return self
+        size, seeds = self.frames // self.merged, self.seeds[start:stop]
+        at = slice(start * size, stop * size)
+        return self._replace(
+            inputs=self.cut(self.inputs, at),
+            labels=self.cut(self.labels, at),
+            source=self.source[at],
+            graphs=self.graphs[at],
+            seed=seeds[0],
+            seeds=seeds,
+        )
+
+    def describe(self, frame: int) -> str:
+        """For a message."""
+        known = self.source[frame] if len(self.source) == self.frames else None
+        where = f"Frame {known.number} of {known.path}" if known else "A frame"
+        return f"{where}, of {self.atoms[frame]} atoms,"
+
+
+class Hand(NamedTuple):
+    """What this rank is dealt of one window."""
+
+    batches: list[Batch]
+    task: str
     """That of the window's last batch."""
-    shared = False
-    """Whether any ranks share a batch's frames in it."""
-
-    @classmethod
-    def of(cls, batches: list[Batch], task: str, shared: bool = False) -> Window:
-        window = cls(batches)
-        window.task, window.shared = task, shared
-        return window
+    shared: bool = False
+    """Whether any ranks divide a batch in it."""
 
 
 def is_tensor(value: Any) -> bool:
     return hasattr(value, "detach")
 
 
+def _rows(name: str, value: Any) -> int:
+    return -1 if name.startswith("find_") or not len(getattr(value, "shape", ())) else value.shape[0]
+
+
 def has_frames(name: str, value: Any, frames: int) -> bool:
-    return not name.startswith("find_") and len(getattr(value, "shape", ())) > 0 and value.shape[0] == frames
+    return _rows(name, value) == frames
 
 
-def cut(values: Mapping[str, Any], frames: int, start: int, stop: int) -> dict[str, Any]:
-    return {k: v[start:stop] if has_frames(k, v, frames) else v for k, v in values.items()}
+def stack(framework: Framework, parts: Sequence[Tensors]) -> Tensors:
+    """The inputs, labels or outputs of several batches as those of one. Padding is atoms of type -1.
 
-
-def stack(framework: Any, parts: Sequence[Tensors]) -> Tensors:
-    """The inputs, or the labels, of several batches as those of one. Padding is atoms of type -1."""
+    What only some of them have is left out.
+    """
     joined = {}
     for name, first in parts[0].items():
         if name.startswith("find_") or not is_tensor(first) or not first.shape:
             joined[name] = first
-            continue
-        shape = [max(sizes) for sizes in zip(*(part[name].shape[1:] for part in parts), strict=True)]
-        joined[name] = framework.concat(
-            [framework.pad(part[name], shape, -(name == "atype")) for part in parts]
-        )
+        elif not all(is_tensor(part.get(name)) for part in parts):
+            joined[name] = None
+        else:
+            shape = [max(sizes) for sizes in zip(*(part[name].shape[1:] for part in parts), strict=True)]
+            filling = -(name == "atype")
+            joined[name] = framework.concat([framework.pad(part[name], shape, filling) for part in parts])
     return joined

@@ -72,5 +72,8 @@ class Database(Source):
         path, atoms = self._reader.lmdb_path, self._reader.frame_nlocs
         return [Frame(0, path, number, int(atoms[number])) for number in numbers]
 
+    def full(self, system: int | None, atoms: int) -> int:
+        return self._reader.get_batch_size_for_nloc(atoms)
+
     def read(self, frames: Sequence[Frame]) -> dict[str, Any]:
         return self._reader.decode_batch([frame.number for frame in frames])

@@ -72,6 +72,10 @@ class Source(ABC):
     def describe(self, deck: int, numbers: list[int]) -> list[Frame]: ...
 
     @abstractmethod
+    def full(self, system: int | None, atoms: int) -> int:
+        """The frames in a full batch of that system, or if that is not known, of frames so large."""
+
+    @abstractmethod
     def read(self, frames: Sequence[Frame]) -> dict[str, Any]:
         """The frames as one batch of NumPy arrays, in the form that the trainer's loader has."""
 

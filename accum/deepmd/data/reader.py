@@ -15,16 +15,26 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 from ... import AccumError
+from ...plan.graphs import Graph
 from ...runs import signals
 from ..internals import replaced
+from . import neighbours
+from .neighbours import Reach
 from .order import Pick, Source
 
 Sources = Mapping[tuple[str, bool], Source]
 """By task, and by whether it is for training."""
-Arrays = list[dict[str, Any]]
+
+
+class Read(NamedTuple):
+    """A batch as a reader hands it over."""
+
+    arrays: dict[str, Any]
+    graphs: tuple[Graph | None, ...]
+
 
 _PATIENCE = 10.0  # seconds after a signal to stop, for which a worker is still waited for
 _header = threading.RLock()
@@ -68,11 +78,15 @@ def without_races() -> Iterator[None]:
         yield
 
 
-def _read(sources: Sources, picks: Sequence[Pick]) -> Arrays:
-    return [sources[pick.task, pick.training].read(pick.frames) for pick in picks]
+def _read(sources: Sources, reaches: Mapping[str, Reach], picks: Sequence[Pick]) -> list[Read]:
+    read = [sources[pick.task, pick.training].read(pick.frames) for pick in picks]
+    return [
+        Read(arrays, neighbours.of_batch(arrays, reaches[pick.task]) if pick.task in reaches else ())
+        for pick, arrays in zip(picks, read, strict=True)
+    ]
 
 
-def _serve(sources: Sources, pipe: Connection) -> None:
+def _serve(read: Callable[[Sequence[Pick]], list[Read]], pipe: Connection) -> None:
     """The life of a worker."""
     gc.freeze()  # what the parent left as garbage may hold a device's memory
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -85,7 +99,7 @@ def _serve(sources: Sources, pipe: Connection) -> None:
     while True:
         picks = pipe.recv()
         try:
-            pipe.send(_read(sources, picks))
+            pipe.send(read(picks))
         except Exception as error:
             error.__dict__["__notes__"] = [f"In a process that reads the data:\n{traceback.format_exc()}"]
             pipe.send(error)
@@ -97,19 +111,19 @@ class _Pool:
     `ProcessPoolExecutor` has one for all, and would wait for the rest of that answer for ever.
     """
 
-    def __init__(self, sources: Sources, workers: int) -> None:
+    def __init__(self, read: Callable[[Sequence[Pick]], list[Read]], workers: int) -> None:
         fork = multiprocessing.get_context("fork")
         self._idle: queue.SimpleQueue[Connection] = queue.SimpleQueue()
         self._processes = []
         for _ in range(workers):
             ours, theirs = fork.Pipe()
-            self._processes.append(fork.Process(target=_serve, args=(sources, theirs), daemon=True))
+            self._processes.append(fork.Process(target=_serve, args=(read, theirs), daemon=True))
             self._processes[-1].start()
             theirs.close()
             self._idle.put(ours)
         self._threads = ThreadPoolExecutor(workers)
 
-    def _ask(self, picks: Sequence[Pick]) -> Arrays:
+    def _ask(self, picks: Sequence[Pick]) -> list[Read]:
         pipe = self._idle.get()
         try:
             pipe.send(picks)
@@ -125,10 +139,10 @@ class _Pool:
             raise answer
         return answer
 
-    def start(self, picks: Sequence[Pick]) -> Callable[[], Arrays]:
+    def start(self, picks: Sequence[Pick]) -> Callable[[], list[Read]]:
         future = self._threads.submit(self._ask, picks)
 
-        def result() -> Arrays:
+        def result() -> list[Read]:
             while not wait([future], timeout=0.5).done:
                 if signals.waited() > _PATIENCE:
                     raise AccumError(
@@ -147,9 +161,8 @@ class _Pool:
             process.join(_PATIENCE)
 
 
-def _workers(sources: Sources) -> int:
-    can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
-    if not (can_fork and all(source.forkable for source in sources.values())):
+def most_workers() -> int:
+    if sys.platform != "linux" or multiprocessing.current_process().daemon:
         return 0
     return max(0, int(os.environ.get("NUM_WORKERS", min(4, len(os.sched_getaffinity(0))))))
 
@@ -157,21 +170,23 @@ def _workers(sources: Sources) -> int:
 class Reader:
     """Its workers are processes, since a thread would take the interpreter's lock from training."""
 
-    def __init__(self, sources: Sources) -> None:
-        self._sources, self.workers = sources, _workers(sources)
+    def __init__(self, sources: Sources, reaches: Mapping[str, Reach]) -> None:
+        """It also finds the neighbours for the tasks in `reaches`."""
+        self._sources, self._reaches = sources, reaches
+        self.workers = most_workers() * all(source.forkable for source in sources.values())
         self._pool: _Pool | None = None
 
-    def start(self, picks: Sequence[Pick]) -> Callable[[], Arrays]:
+    def start(self, picks: Sequence[Pick]) -> Callable[[], list[Read]]:
         """Begin to read. The function that this returns waits for the batches."""
         if not self.workers:
             return functools.partial(self.read, picks)
         if self._pool is None:
-            self._pool = _Pool(self._sources, self.workers)
+            self._pool = _Pool(self.read, self.workers)
         return self._pool.start(picks)
 
-    def read(self, picks: Sequence[Pick]) -> Arrays:
+    def read(self, picks: Sequence[Pick]) -> list[Read]:
         """Here and now."""
-        return _read(self._sources, picks)
+        return _read(self._sources, self._reaches, picks)
 
     def close(self) -> None:
         if self._pool is not None:

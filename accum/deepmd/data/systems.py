@@ -54,6 +54,7 @@ class Systems(Source):
         from deepmd.dpmodel.utils.training_utils import compute_total_numb_batch
 
         self._systems, self._paths = systems, [str(path) for path in paths]
+        self._sizes = [int(size) for size in sizes]
         batches = [math.ceil(data.nframes / size) for data, size in zip(systems, sizes, strict=True)]
         shares = _shares(section, batches)
         self.epoch = compute_total_numb_batch(batches, shares)
@@ -108,6 +109,12 @@ class Systems(Source):
         system = self._by_path[deck]
         path, atoms = self._paths[system], self._systems[system].natoms
         return [Frame(system, path, number, atoms) for number in numbers]
+
+    def full(self, system: int | None, atoms: int) -> int:
+        if system is not None:
+            return self._sizes[system] * self.draws
+        alike = (size for size, data in zip(self._sizes, self._systems, strict=True) if data.natoms == atoms)
+        return max(alike, default=1) * self.draws
 
     def _read_each(self, frames: Sequence[Frame]) -> list[dict[str, Any]]:
         from deepmd.utils.path import DPH5Path

@@ -25,12 +25,14 @@ class Terms(NamedTuple):
     masked: bool = True
     """Whether padding and excluded types are left out of the count of atoms."""
     only_whole: bool = False
-    """Whether nothing is known of it, so that it must see all the frames at once."""
+    """Whether it is no sum of terms that accum knows, so that it must see all the frames at once."""
+    averages: bool = True
+    """False if it is not known to be made of means and sums over frames."""
 
     @property
-    def sums(self) -> bool:
-        """Whether any term grows with the frames in a batch."""
-        return self.all_summed or bool(self.summed)
+    def is_a_mean(self) -> bool:
+        """Whether, on like batches together, it is the mean of its values on each."""
+        return self.averages and not (self.all_summed or self.summed)
 
     def factors(self, per_atom: float, summed: float) -> dict[str, float]:
         """What each `find_*` label is to be multiplied by."""
@@ -51,7 +53,7 @@ def terms_of(kind: str, loss_func: str | None, label: str = "") -> Terms:
         return Terms((f"find_atom_{label}",))
     if kind == "property" and loss_func != "rmse":
         return Terms(all_summed=loss_func != "mape")
-    return Terms(only_whole=True, all_summed=kind == "population")
+    return Terms(only_whole=True, averages=kind in ("ener_spin", "DeNSLoss", "DenoiseLoss"))
 
 
 def count_atoms(types: Any, terms: Terms, excluded: Sequence[int]) -> int:

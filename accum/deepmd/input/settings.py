@@ -31,25 +31,27 @@ def _is_ramp(ramp: Mapping[Any, Any]) -> bool:
 
 
 def arguments() -> list[Argument]:
-    units, weights, orders = ("micro_batch", "update"), ("equal", "frames"), ("global", "stock")
+    units, weights, orders = ("micro_batch", "update"), ("auto", "equal", "frames"), ("global", "stock")
     return [
         key("step_unit", str, units[0], units.__contains__, '"micro_batch" or "update"',
             "What `numb_steps`, `decay_steps`, warm-up, `disp_freq`, `save_freq`, `lcurve.out` and "
             "checkpoint names count: `micro_batch` or `update`."),
-        key("weight", str, weights[0], weights.__contains__, '"equal" or "frames"',
-            "`equal`: `acc_freq = K` behaves as K times the GPUs. `frames`: as one batch of all the frames."),
+        key("weight", str, weights[0], weights.__contains__, '"auto", "equal" or "frames"',
+            "`auto` keeps what the input optimises: a batch counts by the share of a full one that it holds, "
+            "and a loss that is no mean is computed as with `frames`. `equal`: `acc_freq = K` behaves as K "
+            "times the GPUs. `frames`: as one batch of all the frames."),
         key("data_order", str, orders[0], orders.__contains__, '"global" or "stock"',
             "`global`: one sequence of batches, the same on any ranks and through any restart. "
             "`stock`: DeePMD-kit's own loaders."),
         key("global_acc_freq", [int, type(None)], None, is_count, "an integer >= 1",
             "Batches an update over all ranks, in place of `acc_freq`. Needs `step_unit: update`. "
-            "With fewer than there are ranks, the ranks share a batch's frames."),
-        key("max_atoms", [int, str, type(None)], None, lambda v: v == "auto" or is_count(v),
-            'an integer >= 1 or "auto"',
-            "Run each batch in pieces of whole frames with at most this many atoms (one frame at least). "
-            "`auto` finds the size from out-of-memory errors."),
+            "With fewer than there are ranks, the ranks share a batch's frames or atoms."),
+        key("max_atoms", [int, str, type(None)], "auto", lambda v: v == "auto" or is_count(v),
+            'an integer >= 1, "auto" or null',
+            "The most atoms whose inner tensors are held at once. A batch may be cut, and so may a frame. "
+            "`auto` is what fits, and `null` is no limit."),
         key("pack", bool, False, lambda _: True, "true or false",
-            "Let a window's batches share passes of up to `max_atoms` atoms, which must be set."),
+            "Let a window's batches share passes."),
         key("ramp", [dict, type(None)], None, _is_ramp,
             'a mapping from update index (>= 0) to acc_freq (>= 1), such as {"0": 2, "1000": 8}',
             '`{"update index": acc_freq, ...}`. `acc_freq` holds until the first index.'),
@@ -105,8 +107,6 @@ class Settings:
         values = config.check(clean({} if keys is None else keys), arguments(), _PREFIX)
         ramp = {as_count(k): as_count(v) for k, v in (values.pop("ramp") or {}).items() if str(k)[:1] != "_"}
         settings = cls(acc_freq, clip or None, ramp=dict(sorted(ramp.items())), **values)
-        if settings.pack and settings.max_atoms is None:
-            raise ConfigError(f'{_PREFIX}pack needs max_atoms beside it: the atoms in a pass, or "auto".')
         if settings.global_acc_freq is not None:
             if acc_freq != 1 or ramp:
                 raise ConfigError(f"{_PREFIX}global_acc_freq replaces acc_freq and ramp. Keep only one.")
@@ -121,6 +121,12 @@ class Settings:
             training.get("acc_freq", 1), training.get("gradient_max_norm"), training.get("accum")
         )
 
+    @property
+    def weight_in_effect(self) -> str:
+        """Under "auto", an input with one batch a rank in each update trains as stock does."""
+        most = max(self.global_acc_freq or self.acc_freq, *self.ramp.values(), 1)
+        return "equal" if self.weight == "auto" and most == 1 else self.weight
+
     def check_run(self, optimizer: str, zero_stage: int, ranks: int) -> None:
         """Refuse what cannot work with this optimizer and this layout."""
         if optimizer == "LKF":
@@ -133,7 +139,8 @@ class Settings:
                 'without a batch, since data_order "stock" cannot share one. Drop that key, or raise it.'
             )
         uneven = {
-            "max_atoms": self.max_atoms is not None,
+            "a number for max_atoms": isinstance(self.max_atoms, int),
+            "pack": self.pack,
             'nonfinite: "drop"': self.nonfinite == "drop",
             "a global_acc_freq that the ranks do not divide": (self.global_acc_freq or 0) % ranks,
         }

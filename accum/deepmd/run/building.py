@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ..data.batch import cut
 from ..data.order import Source
 from ..input.settings import Settings, counts_epochs
-from ..internals import replaced
+from ..passes import statistics
 from ..trainers import Variant, origin_of
-from . import finite, planner
+from . import finite
 
 
 def _with_epochs_in_units(training: dict[str, Any], batches: float) -> dict[str, Any]:
@@ -40,16 +39,6 @@ def _with_epochs_counted(
     return {**rest, "numb_steps": math.ceil(total / batches), "model_prob": shares}
 
 
-def _cut_samples(samples: list[dict[str, Any]], max_atoms: int) -> list[dict[str, Any]]:
-    pieces = []
-    for sample in samples:
-        frames, width = sample["atype"].shape
-        pieces += [
-            cut(sample, frames, at.start, at.stop) for at in planner.cut(range(frames), width, max_atoms)
-        ]
-    return pieces
-
-
 @contextmanager
 def constructing(variant: Variant, stock: Any, call: dict[str, Any], wanted: bool) -> Iterator[None]:
     """Around the constructor of `stock`. `call` has its arguments, which this may change."""
@@ -62,11 +51,7 @@ def constructing(variant: Variant, stock: Any, call: dict[str, Any], wanted: boo
     if not wanted:
         yield
         return
-    settings, module, framework = (
-        Settings.of(training),
-        variant.module("train.training"),
-        variant.framework_type(),
-    )
+    settings, framework = Settings.of(training), variant.framework
     origin.choose_seed(framework)
     tasks = call["config"]["model"].get("model_dict")
     data = (
@@ -90,13 +75,7 @@ def constructing(variant: Variant, stock: Any, call: dict[str, Any], wanted: boo
             stack.enter_context(variant.setup.keeping_best(origin))
         for task, source in sources.items() if origin.ordered else ():
             variant.setup.order_statistics(data[task], source, origin)
-        if settings.max_atoms is not None:
-            # The statistics take several batches of a system at once, which would set the peak of memory.
-            sample, size = module.make_stat_input, settings.max_atoms
-            limit = size if isinstance(size, int) else 1
-            stack.enter_context(
-                replaced(module, make_stat_input=lambda *a, **k: _cut_samples(sample(*a, **k), limit))
-            )
+        stack.enter_context(statistics.in_pieces(variant, settings))
         try:
             yield
         except np.linalg.LinAlgError as error:

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from ... import Accumulator, ConfigError, Counters, NonFiniteError
+from ...backends.framework import Framework
 from ...runs import files
 from ..internals import log
 from ..trainers import Trainer
-from ..trainers.frameworks import Framework
 from . import finite
 
 KEY = "accum"

@@ -12,9 +12,9 @@ import numpy as np
 from ... import Update
 from ...runs import files
 from ..internals import log
+from ..passes import metrics
+from ..passes.driver import Driver
 from ..trainers import Trainer
-from . import metrics
-from .driver import Driver
 from .feeds import Feed
 from .finite import Culprits
 from .schedule import Schedule, Span

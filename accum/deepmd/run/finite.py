@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from ... import NonFiniteError
+from ...backends.framework import Framework
 from ..data.batch import Batch, Frame, has_frames
 from ..data.order import Order, Source
 from ..input.settings import Settings
 from ..internals import log
 from ..trainers import Trainer
-from ..trainers.frameworks import Framework
 
 KEY = "training.accum.nonfinite"
 _SEARCH_SECONDS = 60.0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -13,14 +14,15 @@ from ... import AccumError, Accumulator, ConfigError, Counters, NonFiniteError, 
 from ...runs import files, launcher, signals
 from ...runs.journal import Journal
 from .. import curves
-from ..data.batch import Window
+from ..data.batch import Hand
 from ..input.outputs import Outputs
 from ..input.settings import Settings, length_of
 from ..internals import log
+from ..passes import statistics
+from ..passes.driver import Driver
 from ..trainers import Trainer, variant_of
 from . import checkpoints, finite, reporting
 from .display import Display
-from .driver import Driver
 from .feeds import feed_for
 from .keeping import Keeper
 from .schedule import Schedule, Span
@@ -73,16 +75,15 @@ class Loop:
         self._journal = Journal(
             curves.journal_of(Path(trainer.stock.disp_file)), settings.step_unit, settings.max_grad_norm
         )
-        self._driver = Driver(trainer, settings, self._after_update)
+        self._stopper, self._culprits = Stopper(trainer), finite.Culprits(trainer, settings)
+        self._driver = Driver(trainer, settings, self._stopper, self._after_update)
         self._show_gradients: Callable[[Update], None] = lambda _: None
         self.acc = self._driver.acc
-        self._stopper, self._culprits = Stopper(trainer, self._driver), finite.Culprits(trainer, settings)
         self._bias_due = False
         if not saved:
             self.acc.load_state_dict(Counters(updates=self.schedule.windows(0, 0, self.position)[0]))
         else:
             checkpoints.restore(self.acc, saved)
-            self._driver.limit.restore(saved.get("max_atoms"))
             self._journal.clipped, self._journal.applied = int(saved["clipped"]), int(saved["applied"])
 
     @property
@@ -103,6 +104,9 @@ class Loop:
             stack.enter_context(reporting.engine_log())
             stack.enter_context(self._feed.reading())
             finite.check_start(trainer)  # also the point by which every rank has read its checkpoint
+            hands = self._feed.hands(self.schedule.numbers(self.position, self._index, self._batches))
+            for hand in (first := list(itertools.islice(hands, 1))):  # so that the opening line has the limit
+                self._driver.size_up(hand.batches, trainer.compute.rate(self.position))
             self._keeper = self._announce()
             stack.enter_context(trainer.compute.updating())
             stack.enter_context(trainer.saving.saving_through(self._write_checkpoint))
@@ -116,14 +120,12 @@ class Loop:
             # A resumed run is one with the runs before it, whose updates count.
             updates = 0 if trainer.origin.resumed else self.acc.counters.updates
             trainer.wrapper.train()
-            for window in self._feed.windows(
-                self.schedule.numbers(self.position, self._index, self._batches)
-            ):
+            for hand in itertools.chain(first, hands):
                 profile()
                 span = self.schedule.span(self.position, self._index)
-                note_frames(span.start, window)
+                note_frames(span.start, hand.batches)
                 try:
-                    self.train(span, window, display)
+                    self.train(span, hand, display)
                 except Abandoned:
                     self._save()
                     self._stop(", and the window after it was abandoned")
@@ -132,7 +134,8 @@ class Loop:
                     raise self._culprits.no_update(windows)
                 self._between_windows(span, display)
             if self._bias_due:
-                trainer.saving.change_bias()
+                with statistics.in_pieces(trainer.package, self.settings):
+                    trainer.saving.change_bias()
                 self._bias_due = False
                 self._save()
             elif end == 0 or (trainer.origin.resumed and not windows):  # a kill cut the last save short
@@ -167,11 +170,9 @@ class Loop:
         keeper = Keeper(outputs, origin, self.position if stock.restart_training else None)
         if trainer.rank == 0:
             line = reporting.startup_line(trainer, self.schedule, self.position, self._index)
-            log.info(
-                line + self._driver.advice(self._feed.typical_atoms(), self.schedule.acc_freq(self._index))
-            )
+            advice = self._driver.advice(self._feed.typical_atoms(), self.schedule.acc_freq(self._index))
+            log.info(f"{line}, {self._driver.executor.describe('atoms')}{advice}")
             reporting.report_order(trainer, self._feed.fingerprint, self._saved, self.position, self._batches)
-            reporting.warn_of_summed_losses(trainer, self.settings)
             with files.writing(outputs.folder):
                 outputs.prefix.parent.mkdir(parents=True, exist_ok=True)
                 keeper.make_room()
@@ -179,7 +180,9 @@ class Loop:
 
     def _between_windows(self, span: Span, display: Display) -> None:
         trainer, stopper, last = self.trainer, self._stopper, span.stop == self.schedule.end
-        failed = (trainer.ranks == 1 or display.due(span)) and stopper.vote(bool(self._culprits.failure))
+        failed = (trainer.ranks == 1 or display.due(span)) and any(
+            stopper.gather(bool(self._culprits.failure))
+        )
         stopping = bool(stopper.signal) and not last
         validates = trainer.monitor.validates_fully(span.start, span.stop)
         if stopping and validates:  # which may outlast the launcher's patience
@@ -194,22 +197,22 @@ class Loop:
         if stopping:
             self._stop()
 
-    def train(self, span: Span, window: Window, display: Display) -> None:
+    def train(self, span: Span, hand: Hand, display: Display) -> None:
         """One window, at the rate of its first position."""
         trainer, rate = self.trainer, self.trainer.compute.rate(span.start)
-        self._show_gradients = lambda update: display.gradients(span, window.task, update)
+        self._show_gradients = lambda update: display.gradients(span, hand.task, update)
         trainer.compute.set_rate(rate)
         try:
-            with self._stopper.window():
-                update = self._driver.run(window, rate)
+            with self._stopper.window(self._driver.rejoin, self.acc.discard):
+                update = self._driver.run(hand, rate)
         except NonFiniteError as error:
-            raise self._culprits.reworded(error, window, span.start) from None
-        self._culprits.trained(window, update.applied)
+            raise self._culprits.reworded(error, hand.batches, span.start) from None
+        self._culprits.trained(hand.batches, update.applied)
         self.position, self._batches = span.stop, self._batches + self.schedule.total(span)
         self._journal.count(update)
         if trainer.rank == 0 and display.due(span):
             self._record(span, update)
-        display.window(span, window.task, update)
+        display.window(span, hand.task, update)
 
     def _after_update(self, update: Update) -> None:
         self.trainer.compute.after_update()
@@ -232,7 +235,6 @@ class Loop:
             "clipped": self._journal.clipped,
             "applied": self._journal.applied,
             "batches": self._batches,
-            "max_atoms": self._driver.limit.found,
             "seed": self.trainer.origin.seed,
             "data": self._feed.fingerprint,
             "bias_due": self._bias_due,
@@ -248,7 +250,6 @@ class Loop:
         rate = (
             trainer.compute.rate(self.position - 1 if rate_at is None else rate_at) if self.position else 0.0
         )
-        self._driver.limit.share()
         try:
             with self._stopper.saving():
                 trainer.saving.save(self.position, rate * self.settings.lr_scale)

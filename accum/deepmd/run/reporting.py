@@ -12,7 +12,6 @@ from typing import Any
 
 from ... import Update
 from ..data.batch import Batch
-from ..input.settings import Settings
 from ..internals import log
 from ..trainers import Trainer
 from .schedule import Schedule
@@ -39,17 +38,6 @@ def _frames_in_a_batch(trainer: Trainer, ordered: bool) -> tuple[list[int], floa
                 sizes += [min(stretch) * source.draws for stretch in deck.stretches]
                 mean += chance * share / total * source.draws * deck.frames / deck.batches
     return sizes, mean if ordered else None
-
-
-def warn_of_summed_losses(trainer: Trainer, settings: Settings) -> None:
-    most = max(settings.global_acc_freq or settings.acc_freq, *settings.ramp.values(), 1)
-    for task in trainer.tasks if settings.weight == "equal" and most > 1 else ():
-        if trainer.compute.terms(task).sums:
-            log.warning(
-                'accum: the loss%s sums over frames, but "weight": "equal" averages the batches, so an '
-                'update is not that of one large batch. For that, set training.accum.weight to "frames".',
-                f" of {task}" * trainer.multi_task,
-            )
 
 
 def startup_line(trainer: Trainer, schedule: Schedule, position: int, index: int) -> str:

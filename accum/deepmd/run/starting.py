@@ -53,7 +53,7 @@ def check_sources(variant: Variant, flags: Mapping[str, Any], step_unit: str) ->
             raise ConfigError(f"{given}: the file is cut short, or is no frozen model. Copy it again.")
         if path.suffix == variant.suffix:
             try:
-                found[flag] = path, checkpoints.read(variant.framework_type(), path)
+                found[flag] = path, checkpoints.read(variant.framework, path)
             except files.Damaged as error:
                 raise ConfigError(
                     f"{error} Name another checkpoint, or use --resume, which takes the newest that loads."
@@ -135,7 +135,7 @@ def _choose(
 
 
 def _newest(variant: Variant, outputs: Outputs, warnings: list[str]) -> tuple[Path, Any] | None:
-    framework, bare = variant.framework_type(), outputs.link(outputs.prefix)
+    framework, bare = variant.framework, outputs.link(outputs.prefix)
     paths = list(reversed(outputs.checkpoints(outputs.prefix).values()))
     if bare.is_file() and not bare.is_symlink():  # a copy of a run has a file for the link
         paths.append(bare)

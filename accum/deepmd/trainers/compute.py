@@ -31,6 +31,11 @@ class Compute(Part, ABC):
         kind = _LOSS_TYPES.get(type(loss).__name__, type(loss).__name__)
         return self.terms_of(kind, getattr(loss, "loss_func", None), getattr(loss, "label_name", ""))
 
+    def knows_loss(self, task: str) -> bool:
+        """Whether it is one of stock's that hands the batch's inputs to the model as they are."""
+        kind = type(self.view.of_task("loss", task))
+        return kind.__name__ in _LOSS_TYPES and kind.__module__.startswith("deepmd.")
+
     def excluded_types(self, task: str) -> list[int]:
         atomic = getattr(self.view.of_task("model", task), "atomic_model", None)
         return list(getattr(atomic, "atom_exclude_types", None) or ())

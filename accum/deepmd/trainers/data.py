@@ -50,10 +50,6 @@ class Data(Part, ABC):
     def loader_faults(self) -> list[str]:
         """How stock's loaders would repeat frames in this run."""
 
-    def pad_batches(self) -> None:
-        """Have batches hold their frames along an axis, so that they can be cut apart."""
-        return
-
     @property
     def ragged(self) -> bool:
         """Whether some training batches have no axis of frames."""

@@ -65,9 +65,9 @@ class OlderPtData(PtData):
 
 class OlderPtCompute(PtCompute):
     def terms_of(self, kind: str, loss_func: str | None, label: str = "") -> Terms:
-        """Its energy loss counts padding among the atoms."""
+        """Its losses of energies and properties count padding among the atoms."""
         terms = super().terms_of(kind, loss_func, label)
-        return terms._replace(masked=False) if kind in ("ener", "ener_hess") else terms
+        return terms._replace(masked=False) if kind in ("ener", "ener_hess", "property") else terms
 
     def after_update(self) -> None:
         return

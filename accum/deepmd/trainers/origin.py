@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...backends.framework import Framework
 from ...runs import files
-from .frameworks import Framework
 
 
 @dataclass

@@ -15,7 +15,6 @@ from ..internals import log, replaced
 from .base import NEEDS, Variant
 from .compute import Compute
 from .data import Data
-from .frameworks import Paddle
 from .monitor import Monitor
 from .origin import Origin
 from .saving import Saving
@@ -148,7 +147,7 @@ PD = Variant(
     ),
     title="Paddle",
     suffix=".pd",
-    framework_type=Paddle,
+    library="paddle",
     ranks_variable="PADDLE_TRAINERS_NUM",
     rank_variable="PADDLE_TRAINER_ID",
     writer="save_model",

@@ -57,14 +57,6 @@ class PtExptData(Data):
             systems and self.view.ranks > 1
         )
 
-    def pad_batches(self) -> None:
-        for data in (
-            *self.stock.training_data_by_task.values(),
-            *self.stock.validation_data_by_task.values(),
-        ):
-            if hasattr(data, "use_ragged_batches"):
-                data.use_ragged_batches(False)
-
     @property
     def ragged(self) -> bool:
         readers = [getattr(data, "_reader", None) for data in self.stock.training_data_by_task.values()]

@@ -72,7 +72,7 @@ class Setup(ABC):
 
     def as_loaded(self, arrays: dict[str, Any]) -> dict[str, Any]:
         """What a source has read, as stock's loader would hand it over."""
-        tensor = self.package.framework_type().tensor
+        tensor = self.package.framework.tensor
         return {name: tensor(v) if isinstance(v, np.ndarray) else v for name, v in arrays.items()}
 
     def order_statistics(self, data: Any, source: Source, origin: Origin) -> None:

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+from ...backends.framework import Framework, framework_named
 from ..internals import require
-from .frameworks import Framework, Torch
 from .origin import origin_of
 
 Scope = AbstractContextManager[Any]
@@ -28,7 +28,7 @@ class Package:
     """The trainer's attributes that are checked at start-up."""
     title: str = "PyTorch"
     suffix: str = ".pt"
-    framework_type: type[Framework] = Torch
+    library: str = "torch"
     ranks_variable: str = "WORLD_SIZE"
     rank_variable: str = "RANK"
     writer: str = "_write_checkpoint"
@@ -37,6 +37,10 @@ class Package:
     stock_acc_freq: str = "ignores training.acc_freq, and updates after every batch"
     lacks: tuple[str, ...] = ()
     """Keys of `training` that it accepts and ignores."""
+
+    @property
+    def framework(self) -> Framework:
+        return framework_named(self.library)
 
     def module(self, name: str) -> ModuleType:
         return importlib.import_module(f"deepmd.{self.name}.{name}")
@@ -59,7 +63,7 @@ class View:
     def __init__(self, stock: Any, package: Package) -> None:
         require(stock, f"{package.needs} {package.writer}", "trainer")
         self.stock, self.package, self.origin = stock, package, origin_of(stock)
-        self.framework = package.framework_type()
+        self.framework = package.framework
         self.wrapper, self.optimizer = stock.wrapper, stock.optimizer
         self.inner = inner_of(self.wrapper)
         self.optimizer_type: str = getattr(stock, "opt_type", "")

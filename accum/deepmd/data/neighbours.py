@@ -1,0 +1,145 @@
+"""The neighbours that DeePMD-kit would choose, found on the host in a time linear in the atoms."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...plan import graphs
+from ...plan.graphs import NOBODY, Graph, Indices
+
+Floats = NDArray[np.float64]
+_TIE = {"float32": 1e-4, "float64": 1e-9}  # distances so close may come in either order from stock's rounding
+_UNORDERED = 64  # atoms, up to which a frame is too small for their order to matter
+_UNWANTED = ("torch", "cupy")
+
+
+class Reach(NamedTuple):
+    """What a model sees of an atom's surroundings."""
+
+    rcut: float
+    sel: Sequence[int] | None
+    """The most neighbours of each type, or None if it takes all."""
+    mixed: bool
+    """Whether the types share those places."""
+    caps: Sequence[tuple[float, Sequence[int]]]
+    """The `rcut` and `sel` of every part of the model that keeps only the nearest."""
+    excluded: Sequence[Sequence[int]] = ()
+    """Pairs of types that are taken off the list, if the model leaves that to the search."""
+
+
+@functools.cache
+def library() -> Any:
+    """vesin imports any framework that is installed, which would cost a run of Paddle 400 MB."""
+    hidden = {name: None for name in _UNWANTED if name not in sys.modules}
+    sys.modules.update(hidden)  # type: ignore[arg-type]
+    try:
+        import vesin
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+    return vesin
+
+
+def pairs(coord: Floats, box: Floats | None, rcut: float) -> tuple[Indices, Indices, Indices, Floats]:
+    """Each pair within `rcut`, both ways and by rising centre: centre, neighbour, its shift, distance."""
+    search = library().NeighborList(cutoff=rcut, full_list=True, sorted=True, n_threads=1)
+    i, j, shift, distance = search.compute(
+        coord, np.zeros((3, 3)) if box is None else box, box is not None, "ijSd"
+    )
+    return i.astype(np.int64), j.astype(np.int64), shift, distance
+
+
+def is_sound(coord: Floats, box: Floats | None) -> bool:
+    """Whether a search can be made. DeePMD-kit's own gives NaN otherwise."""
+    return bool(np.isfinite(coord).all()) and (box is None or 0 < abs(np.linalg.det(box)) < np.inf)
+
+
+def images_needed(box: Floats, rcut: float) -> Indices:
+    """Along each axis of a cell, or of each of several."""
+    return np.ceil(rcut * np.linalg.norm(np.linalg.inv(box), axis=-2)).astype(int)
+
+
+def _is_tied(distances: Floats, seen: Indices, reach: Reach, tie: float) -> bool:
+    """`distances` rise along each row, and `seen` has the neighbours' types."""
+    for rcut, sel in reach.caps:
+        kinds = [(seen == kind, count) for kind, count in enumerate(sel) if len(sel) > 1]
+        for found, count in [(seen != NOBODY, sum(sel)), *kinds]:
+            if 0 < count < distances.shape[1]:
+                rank = found.cumsum(1) * found
+                full = rank.max(1) > count
+                last, first_out = (distances[full][rank[full] == at] for at in (count, count + 1))
+                if ((first_out - last < tie) & (last < rcut + tie)).any():
+                    return True
+    return False
+
+
+def formatted(graph: Graph, reach: Reach) -> Graph:
+    """From a table with the nearest first, to the one that the model takes."""
+    table = graph.table
+    if reach.sel is not None:
+        table = np.full((len(table), sum(reach.sel)), NOBODY, table.dtype)
+        table[:, : graph.table.shape[1]] = graph.table[:, : sum(reach.sel)]
+    for pair in reach.excluded:
+        own, seen = graph.types[: len(table), None], graph.types[table]
+        table = np.where(
+            (own == pair[0]) & (seen == pair[1]) | (own == pair[1]) & (seen == pair[0]), -1, table
+        )
+    if reach.sel is not None and not reach.mixed:
+        table = graphs.by_type(table, graph.types, reach.sel)
+    return graph._replace(table=table)
+
+
+def find(coord: Floats, types: Indices, box: Floats | None, reach: Reach) -> Graph | None:
+    """A frame's real atoms and their images. None if it is not sound, or the choice hangs on a tie."""
+    tie, atoms = _TIE[coord.dtype.name], np.flatnonzero(types >= 0)
+    coord, box = np.float64(1) * coord[atoms], None if box is None else np.float64(1) * box
+    if not (len(atoms) and is_sound(coord, box)):
+        return None
+    if box is not None:
+        coord = coord - np.floor(coord @ np.linalg.inv(box)) @ box
+    if len(atoms) > _UNORDERED:
+        order = graphs.nearby_first(coord, reach.rcut / 2)
+        atoms, coord = atoms[order], coord[order]
+    i, j, shift, distance = pairs(coord, box, reach.rcut + tie)
+    if any((abs(distance - edge) < tie).any() for edge in {0, reach.rcut, *(cap[0] for cap in reach.caps)}):
+        return None
+    count, owners = len(atoms), np.arange(len(atoms))
+    if box is not None and (is_image := shift.any(1)).any():
+        most = int(abs(shift).max())
+        sides = (2 * most + 1,) * 3
+        codes = np.ravel_multi_index((*(shift[is_image] + most).T, j[is_image]), (*sides, count))
+        images, places = np.unique(codes, return_inverse=True)
+        *cells, of = np.unravel_index(images, (*sides, count))
+        coord = np.concatenate([coord, coord[of] + (np.stack(cells, 1) - most) @ box])
+        owners, j[is_image] = np.concatenate([owners, of]), count + places
+    column = np.arange(len(i)) - np.searchsorted(i, owners[:count])[i]
+    shape = count, int(column.max(initial=0)) + 1
+    table, distances = np.full(shape, NOBODY, np.int32), np.full(shape, np.inf)
+    table[i, column], distances[i, column] = j, distance
+    nearest = owners[:count, None], distances.argsort(1)
+    graph = Graph(coord, types[atoms[owners]].astype(np.int64), atoms[owners], table[nearest])
+    if any(0 < places < shape[1] for _, sel in reach.caps for places in sel):
+        seen = np.where(graph.table == NOBODY, NOBODY, graph.types[graph.table])
+        if _is_tied(distances[nearest], seen, reach, tie):
+            return None
+    return formatted(graph, reach)
+
+
+def frames_of(arrays: Mapping[str, Any]) -> list[tuple[Floats, Indices, Floats | None]]:
+    """The coordinates, types and cell of each frame of a batch, in any of DeePMD-kit's layouts."""
+    types, box = arrays["atype" if "atype" in arrays else "type"], arrays.get("box")
+    coord = arrays["coord"].reshape(*types.shape, 3)
+    if arrays.get("n_node") is not None:
+        coord, types = (np.split(flat, np.cumsum(arrays["n_node"])[:-1]) for flat in (coord, types))
+    boxes = [None] * len(types) if box is None else box.reshape(-1, 3, 3)
+    return list(zip(coord, types, boxes, strict=True))
+
+
+def of_batch(arrays: Mapping[str, Any], reach: Reach) -> tuple[Graph | None, ...]:
+    return tuple(find(*frame, reach) for frame in frames_of(arrays))

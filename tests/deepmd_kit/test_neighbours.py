@@ -1,0 +1,90 @@
+"""The neighbours that the readers find are those of DeePMD-kit's own search, and graphs keep them."""
+
+import numpy as np
+import pytest
+from deepmd.dpmodel.utils.nlist import extend_input_and_build_neighbor_list
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from accum.deepmd.data import neighbours
+from accum.deepmd.data.neighbours import Reach
+from accum.plan import graphs
+
+RCUT = 3.0
+
+
+@st.composite
+def frames(draw):
+    rng, count = np.random.default_rng(draw(st.integers(0, 10**6))), draw(st.sampled_from([1, 2, 5, 9, 70]))
+    sides = draw(st.sampled_from([None, [4, 5, 6], [1.3, 9, 9], [12, 12, 12]]))
+    box = sides and np.diag(sides) + np.tril(rng.uniform(-2, 2, (3, 3)), -1) * draw(st.booleans())
+    types = rng.integers(-draw(st.booleans()), 2, count)
+    assume((types >= 0).any())
+    return rng.uniform(-7, 7, (count, 3)) / (1 if sides else 2), types, box
+
+
+def seen(coord, types, owners, table, atoms):
+    """For each of those centres and each place in its row: the neighbour, its type, and the vector to it."""
+    found = np.concatenate(
+        [owners[table, None], types[table, None], coord[table] - coord[: len(table), None]], 2
+    )
+    return np.where(table[..., None] >= 0, found, -1)[atoms]
+
+
+def of_graph(graph):
+    return seen(*graph[:2], graph.owners, graph.table, np.argsort(graph.centres))
+
+
+def in_any_order(rows):
+    return [sorted(map(tuple, row.round(8) + 0.0)) for row in rows]
+
+
+@settings(max_examples=150)
+@given(frames(), st.sampled_from([[2, 3], [0, 4], [30, 30]]), st.booleans())
+def test_they_are_stocks(frame, sel, mixed):
+    coord, types, box = frame
+    graph = neighbours.find(coord, types, box, Reach(RCUT, sel, mixed, [(RCUT, sel)]))
+    assume(graph is not None)
+    cell = None if box is None else box[None]
+    found = extend_input_and_build_neighbor_list(coord[None], types[None], RCUT, sel, mixed, cell)
+    nodes, kinds, owners, table = (each[0] for each in found)
+    expected = seen(nodes.reshape(-1, 3), kinds, owners, table, types >= 0)
+    assert in_any_order(of_graph(graph)) == in_any_order(expected)
+    assert mixed or (of_graph(graph)[..., 1] == expected[..., 1]).all()  # each type in its own places
+
+
+@pytest.mark.parametrize(
+    ("side", "caps", "tied"),
+    [
+        (2.5, [[6]], False),
+        (2.5, [[5]], True),
+        (2.5, [[9], [4]], True),
+        (2.5, [[4, 9]], True),
+        (3.0, [[9]], True),
+    ],
+)
+def test_a_choice_that_hangs_on_a_tie_is_left_to_stock(side, caps, tied):
+    """An atom in a cube has six images at one distance."""
+    reach = Reach(RCUT, caps[0], True, [(RCUT, sel) for sel in caps])
+    assert (neighbours.find(np.zeros((1, 3)), np.zeros(1, int), side * np.eye(3), reach) is None) == tied
+
+
+@given(st.lists(frames(), min_size=1, max_size=4), st.integers(1, 40))
+def test_joining_and_cutting_keep_what_each_atom_sees(several, size):
+    each = [neighbours.find(*frame, Reach(RCUT, [40], True, [])) for frame in several]
+    starts = np.cumsum([0, *(len(types) for _, types, _ in several)])
+    joined = graphs.join(each, np.diff(starts))
+    pieces = [
+        graphs.piece(joined, part) for part in np.array_split(range(len(joined.table)), size) if len(part)
+    ]
+    rows = np.concatenate([seen(*piece[:2], piece.owners, piece.table, slice(None)) for piece in pieces])
+    expected = np.concatenate([of_graph(graph) for graph in each])
+    offsets = np.repeat(starts[:-1], [len(graph.table) for graph in each])
+    expected[..., 0] += (expected[..., 1] >= 0) * offsets[:, None]
+    np.testing.assert_allclose(rows[np.argsort(joined.centres)], expected, atol=1e-12)
+
+
+def test_a_piece_of_a_large_frame_lies_together():
+    coord = np.random.default_rng(0).uniform(0, 40, (6400, 3))
+    graph = neighbours.find(coord, np.zeros(6400, int), 40 * np.eye(3), Reach(RCUT, [60], True, []))
+    assert len(graphs.piece(graph, np.arange(1000, 1200)).types) < 1000  # scattered, they would see 1,900
