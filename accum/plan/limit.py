@@ -20,6 +20,8 @@ _PEAK_OVER_SAVED = 1.5  # the least that is believed. A small pass may lie in me
 # thread. That fits four models on both frameworks.
 _OPERATION, _WEIGHT = 5000, 0.25
 _OVERHEADS = 16  # a pass of so many times its overhead is within 6% of the speed of any larger one
+# If its tensors cannot be counted, a pass is large enough with both so many bytes a thread and such a size.
+_AMPLE_BYTES, _AMPLE_SIZE = 256 << 20, 128
 
 
 class Cost(NamedTuple):
@@ -74,7 +76,8 @@ class Limit:
         It replaces what was known of passes of that `kind`. The limit is the least of any kind's.
         """
         usable = (room.bytes - _COPIES * weight_bytes) * (_USABLE_ON_HOST if on_host else _USABLE_ON_DEVICE)
-        each, enough = max(cost.peak - weight_bytes, _PEAK_OVER_SAVED * cost.saved, 1) / cost.size, math.inf
+        each = max(cost.peak - weight_bytes, _PEAK_OVER_SAVED * cost.saved, 1) / cost.size
+        enough = max(2.0 ** round(math.log2(_AMPLE_BYTES * threads / each)), _AMPLE_SIZE)
         if cost.elements:  # counted, and not timed, so that a run plans alike each time
             overhead = _OPERATION * threads * cost.tensors + _WEIGHT * cost.weights
             enough = max(_OVERHEADS * overhead * cost.size / cost.elements, 1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import paddle
@@ -41,17 +41,8 @@ class PaddleDevice:
         yield lambda: most - before if (most := cuda.max_memory_allocated()) > mark else 0
 
     def noting_saved(self, saved: list[Saved]) -> AbstractContextManager[None]:
-        weights = {p.data_ptr() for p in self._model.parameters()}
-
-        def note(tensor: paddle.Tensor) -> paddle.Tensor:
-            try:
-                address, elements = tensor.data_ptr(), math.prod(tensor.shape)
-            except RuntimeError:  # only its shape is saved, but what comes back from a hook must have memory
-                return paddle.empty(tensor.shape, tensor.dtype)
-            saved.append(Saved(address, elements, elements * tensor.element_size(), address in weights))
-            return tensor.detach()  # one that kept its graph would be kept by that graph for ever
-
-        return paddle.autograd.saved_tensors_hooks(note, lambda tensor: tensor)
+        """It sees none: under Paddle's hooks a second derivative fails, and on 2.6 crashes."""
+        return nullcontext()
 
     def wait(self) -> None:
         if not self.on_host:
