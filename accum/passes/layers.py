@@ -69,6 +69,10 @@ def in_pieces(layer: Any, nodes: Any, edges: Any, edge_index: Any, size: int) ->
     the edges into it, and their senders. The derivatives, of any order, are those of the plain call.
     """
     ops = adapter_for(layer)
+    return ops.uncompiled(_in_pieces)(ops, layer, nodes, edges, edge_index, size)
+
+
+def _in_pieces(ops: Adapter, layer: Any, nodes: Any, edges: Any, edge_index: Any, size: int) -> Any:
     if isinstance(size, bool) or not isinstance(size, Integral) or size < 1:
         raise ConfigError(f"size is {size!r}, but it must be an integer >= 1.")
     if not ops.is_tensor(edge_index) or len(edge_index.shape) != 2 or edge_index.shape[0] != 2:

@@ -53,6 +53,9 @@ class Adapter(Protocol):
     def attach(self, inputs: list[Tensor], outputs: list[Tensor], backward: Backward) -> list[Tensor]:
         """`outputs`, in the graph as a function of `inputs`."""
 
+    def uncompiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, as a compiler that is tracing the caller will leave it alone."""
+
     def modules(self, layer: Any) -> list[Any]: ...
     def mixes_rows(self, module: Any) -> bool:
         """Whether it normalises by the statistics of the rows that it is given."""

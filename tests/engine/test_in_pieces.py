@@ -209,6 +209,24 @@ def test_autocast_and_a_scaler(torch_kit):
     assert_close(torch_kit, *results, tolerance=0.03)
 
 
+def test_inside_a_compiled_model(torch_kit):
+    net = Network(torch_kit)
+    compiled = torch_kit.lib.compile(net.energy, backend="eager")
+    energies = compiled(accum.in_pieces, 2), net.energy(plain, 2)
+    assert_close(torch_kit, *(grad(torch_kit, energy, [net.x, *net.trained]) for energy in energies))
+
+
+def test_a_finished_pass_holds_nothing(kit):
+    """The collector cannot see a cycle that goes through a framework's graph."""
+    net = Network(kit)
+    net.loss(accum.in_pieces, 2).backward()
+    net.loss(accum.in_pieces, 2)  # as in validation
+    layers = [weakref.ref(layer) for layer in net.layers]
+    del net
+    gc.collect()
+    assert [layer() for layer in layers] == [None, None]
+
+
 def test_only_one_pieces_inner_tensors_are_alive(torch_kit):
     net, alive, most = Network(torch_kit, count=12, edges=40), weakref.WeakSet(), []
 

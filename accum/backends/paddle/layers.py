@@ -167,6 +167,12 @@ def attach(inputs: list[Tensor], outputs: list[Tensor], backward: Any) -> list[T
     return [found] if is_tensor(found) else list(found)
 
 
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    if not paddle.in_dynamic_mode():
+        raise UsageError("in_pieces cannot be part of a static graph. Call it outside paddle.jit.to_static.")
+    return function
+
+
 def modules(layer: Any) -> list[Any]:
     return layer.sublayers(include_self=True)
 

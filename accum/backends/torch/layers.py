@@ -95,6 +95,10 @@ def attach(inputs: list[Tensor], outputs: list[Tensor], backward: Any) -> list[T
     return list(_Pieces.apply(outputs, backward, *views))
 
 
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+
+
 def modules(layer: Any) -> list[Any]:
     return list(layer.modules())
 
