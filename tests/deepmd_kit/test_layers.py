@@ -11,7 +11,8 @@ from accum.deepmd.passes.layers import cuttable, in_layers
 from accum.deepmd.trainers.pd import true_masked_fill
 from accum.passes import recompute
 
-from .jobs import DPA1, DPA2, DPA3, FLOAT64, SE_A, merged
+from .jobs import DPA1, DPA2, DPA3, FLOAT64, SE_A, call, descriptor, merged, multi_task, only, training
+from .test_matches_stock import EVERY_TERM, LOSSES, SPIN, TORCH, cases, with_validation
 
 DEEP = merged(DPA3, {"repflow": {"nlayers": 3, "e_sel": 9}})
 DYNAMIC = merged(DEEP, {"repflow": {"use_dynamic_sel": True, "smooth_edge_update": True}})
@@ -27,6 +28,7 @@ DESCRIPTORS = {
     "DPA-3, otherwise": merged(DEEP, OTHERWISE),
     "DPA-3, dynamic and otherwise": merged(DYNAMIC, OTHERWISE),
     "DPA-3, no angles": merged(DEEP, {"repflow": {"update_angle": False}}),
+    "DPA-3, sequential": merged(DEEP, {"repflow": {"sequential_update": True}}),
     "DPA-2": merged(DPA2, {"repformer": {"nlayers": 2}}),
     "DPA-2, three-body": merged(
         DPA2, {"repinit": THREE_BODY, "repformer": {"nlayers": 2, "update_h2": True}}
@@ -41,10 +43,10 @@ def as_under_the_command():
         yield
 
 
-def build(backend, descriptor, **more):
+def build(backend, kind, **more):
     from deepmd.utils.argcheck import model_args
 
-    config = {"type_map": ["A", "B"], "descriptor": {**descriptor, **FLOAT64}, **more}
+    config = {"type_map": ["A", "B"], "descriptor": {**kind, **FLOAT64}, **more}
     config = model_args().normalize_value({**config, "fitting_net": {"neuron": [5], **FLOAT64}})
     if backend == "pd":  # as its trainer does
         importlib.import_module("deepmd.pd.utils.env").enable_prim(True)
@@ -75,9 +77,15 @@ def results(backend, model, size=None):
     return {name: value.detach().numpy().copy() for name, value in found.items()}
 
 
-def assert_cut_changes_nothing(backend, model, monkeypatch):
-    counts, evaluate = set(), recompute._Sum.evaluate
-    monkeypatch.setattr(recompute._Sum, "evaluate", lambda s, t: counts.add(len(s.terms)) or evaluate(s, t))
+@pytest.fixture
+def counts(monkeypatch):
+    """The numbers of pieces in which layers have run."""
+    found, evaluate = set(), recompute._Sum.evaluate
+    monkeypatch.setattr(recompute._Sum, "evaluate", lambda s, t: found.add(len(s.terms)) or evaluate(s, t))
+    return found
+
+
+def assert_cut_changes_nothing(backend, model, counts):
     reference, names = results(backend, model), list(model.state_dict())
     assert cuttable(model) and not counts
     for size in (3, 5, 24):  # pieces without edges, pieces across frames, and one piece
@@ -91,12 +99,12 @@ def assert_cut_changes_nothing(backend, model, monkeypatch):
 
 
 @pytest.mark.parametrize("name", DESCRIPTORS)
-def test_energy_forces_virial_and_gradient(backend, name, monkeypatch):
+def test_energy_forces_virial_and_gradient(backend, name, counts):
     model = build(backend, DESCRIPTORS[name])
     if (backend, name) == ("pt-expt", "DPA-2"):  # it takes the route for graphs
         assert not cuttable(model)
     else:
-        assert_cut_changes_nothing(backend, model, monkeypatch)
+        assert_cut_changes_nothing(backend, model, counts)
 
 
 def test_paddles_dpa3_has_pytorchs_forces():
@@ -106,14 +114,14 @@ def test_paddles_dpa3_has_pytorchs_forces():
 
 
 @pytest.mark.parametrize("backend", ["pt", "pt-expt"])
-def test_dpa4(backend, monkeypatch):
+def test_dpa4(backend, counts):
     import torch
 
     model = build(backend, DPA4, type="dpa4")
     with torch.no_grad():  # its messages begin at zero
         for param in model.parameters():
             param += torch.randn(param.shape, generator=torch.Generator().manual_seed(1)) / 10
-    assert_cut_changes_nothing(backend, model, monkeypatch)
+    assert_cut_changes_nothing(backend, model, counts)
 
 
 def test_what_has_no_such_layers_is_not_cuttable(backend):
@@ -124,3 +132,45 @@ def test_a_scripted_model_is_not_cuttable():
     import torch
 
     assert not cuttable(torch.jit.script(build("pt", DPA3)))
+
+
+CUT = training(accum={"max_atoms": 4})
+SMOOTH = descriptor(merged(DEEP, {"repflow": {"smooth_edge_update": True}}))
+WHOLE_DPA4 = {"type": "dpa4", "type_map": ["A", "B"], "fitting_net": {"neuron": [4], **FLOAT64}}
+WHOLE_DPA4["descriptor"] = {**DPA4, **FLOAT64, "n_blocks": 1, "random_gamma": False}
+RUNS = {
+    "fixed, with decay": (("pd",), merged(SMOOTH, {"optimizer": {"type": "AdamW", "weight_decay": 0.1}})),
+    "dynamic": ((*TORCH, "pd"), merged(descriptor(DYNAMIC), {"loss": EVERY_TERM})),
+    "DPA-2": ((*TORCH, "pd"), descriptor(DESCRIPTORS["DPA-2, three-body"])),
+    "DPA-4": (TORCH, {"model": WHOLE_DPA4}),
+    "spin": (("pt",), merged(SMOOTH, SPIN)),
+    "dipole": (("pt",), merged(SMOOTH, LOSSES["dipole"][1])),
+}
+
+
+@cases(RUNS)
+def test_training_and_validation_are_stocks(bench, name, counts):
+    stock = with_validation(bench.change(RUNS[name][1], training(numb_steps=2))).stock()
+    assert not counts
+    ours = bench.accum(CUT)
+    assert counts
+    ours.assert_matches(stock)
+    np.testing.assert_allclose(ours.lcurve()[0], stock.lcurve()[0], rtol=0.011)
+    assert b"accum.passes" not in ours.checkpoint().read_bytes()
+
+
+@only("pt", "pd")
+def test_two_heads_on_one_descriptor(bench, counts):
+    bench.change(SMOOTH)
+    ours = bench.job(training(accum={"max_atoms": 4, "data_order": "stock"}), transform=multi_task).run(
+        "accum"
+    )
+    assert counts
+    ours.assert_matches(bench.job(transform=multi_task).run("dp"))
+
+
+@only("pt", "pd")
+def test_verify_cuts_the_layers(bench, counts, capsys):
+    job = bench.job(descriptor(DEEP), training(1))
+    assert call("accum", bench.backend, ["verify", "input.json", "--skip-neighbor-stat"], job.folder) == 0
+    assert "with frames cut" in capsys.readouterr().out and counts

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...passes.layers import Subgraph, subgraphs_on_device
 from ...passes.recompute import Piece, Tensor, adapter_for, sum_of_pieces
+from ..internals import replaced
 
 # What each argument of a layer is, in order. A tensor's rows are the atoms with their ghosts (g), the atoms
 # (a), the edges (e) or the angles (t). n is the neighbour list, E and T index the edges and the angles, w is
@@ -38,7 +38,7 @@ def in_layers(model: Any, size: int) -> Iterator[None]:
     with ExitStack() as undo:
         for layer, cut in {id(layer): (layer, cut) for layer, cut in _cuts(model)}.values():
             name = "call" if hasattr(layer, "call") else "forward"
-            undo.enter_context(patch.object(layer, name, partial(cut, size, getattr(layer, name))))
+            undo.enter_context(replaced(layer, **{name: partial(cut, size, getattr(layer, name))}))
         yield
 
 
@@ -103,13 +103,30 @@ def _repflow(layer: Any, last: bool, size: int, method: Callable[..., Any], *arg
     roles, results = (_REPFLOW_DYNAMIC, "aet") if dynamic else (_REPFLOW, "aaa")
     results = results[: 2 if last else 3 if behind.step else 1]
     flat = [i for i, axes in ((1, 3), (3, 4)) if len(given[i].shape) == axes]
-    nodes, *stored = _by_atoms(modules, size, catch_up, [*given, behind.nodes], f"{roles}g", results, flat)
+    if results == "a" and not getattr(layer, "sequential_update", False):
+        without_angles, run = [*given[:3], None, *given[4:]], partial(_of_nodes_alone, layer, method)
+        nodes, *stored = _by_atoms([layer], size, run, without_angles, roles, results, flat)
+    else:
+        nodes, *stored = _by_atoms(
+            modules, size, catch_up, [*given, behind.nodes], f"{roles}g", results, flat
+        )
     nodes = _in_frames(nodes, frames)
     if last:
         return nodes, stored[0] if dynamic else _in_frames(stored[0], frames), None
     if stored:
         return nodes, stored[0], _Behind(stored[1])
     return nodes, given[1], behind._replace(modules=modules, step=method, nodes=given[0])
+
+
+def _of_nodes_alone(layer: Any, method: Callable[..., Any], *given: Any) -> Any:
+    """A layer's nodes do not hear its angles, which take half its time."""
+    combine = layer.list_update
+
+    def of_nodes(updates: list[Tensor], name: str) -> Tensor | None:
+        return combine(updates, name) if name == "node" else None
+
+    with replaced(layer, update_angle=False, list_update=of_nodes):
+        return method(*given)
 
 
 def _repformer(layer: Any, size: int, method: Callable[..., Any], *args: Any, **named: Any) -> Any:
