@@ -27,7 +27,7 @@ MACE = "--name=water --E0s=average --plot=False --hidden_irreps=32x0e+32x1o --r_
 MACE += (
     " --batch_size=1 --max_num_epochs=1 --scaling=no_scaling --train_file=train.xyz --valid_file=valid.xyz"
 )
-# Half as wide as DeePMD-kit's example, with fewer angles, so that the trainer alone can run 384 atoms.
+# Half as wide as DeePMD-kit's example, with fewer angles. The trainer alone still takes 9 GB for 384 atoms.
 REPFLOW = {"n_dim": 64, "e_dim": 32, "a_dim": 16, "nlayers": 6, "axis_neuron": 4, "fix_stat_std": 0.3}
 REPFLOW |= {"e_rcut": 6.0, "e_rcut_smth": 5.3, "e_sel": 120, "a_rcut": 3.5, "a_rcut_smth": 3.0, "a_sel": 20}
 REPFLOW |= {

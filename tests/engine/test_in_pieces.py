@@ -332,3 +332,19 @@ def test_a_layer_that_fails_keeps_its_parameters(kit):
     with pytest.raises(Exception, match="division by zero"):
         loss.backward()
     assert all(a is b for a, b in zip(before, layer.parameters(), strict=True))
+
+
+def test_a_layer_that_assigns_a_weight_back_keeps_its_parameter(torch_kit):
+    """As MACE's LoRA does."""
+
+    def forward(self, nodes, edges, edge_index):
+        weight = self._parameters.pop("w")
+        self.w = weight * 2
+        result = nodes * self.w
+        self.w = self._parameters["w"] = weight
+        return result
+
+    layer, index = module(torch_kit, forward, w=np.array([1.0])), integers(torch_kit, [[0], [1]])
+    weight = layer.w
+    accum.in_pieces(layer, torch_kit.tensor([[1.0], [2.0]]), (), index, 1).sum().backward()
+    assert layer.w is weight and weight.grad == 6
