@@ -84,7 +84,7 @@ def water(inputs: Path, rounds: int) -> Turns:
 def mixed(inputs: Path, rounds: int) -> Turns:
     import torch.distributed as dist
 
-    from accum.deepmd.run import planner
+    from accum.plan import passes as planner
 
     dist.init_process_group("gloo")
     keys = {"step_unit": "update", "global_acc_freq": 8}

@@ -32,8 +32,8 @@ class Executor:
         self._device, self._setting, self._readers = device, setting, readers
         self._running: tuple[float, str] | None = None
         self._heap: Heap | None = None
-        self._largest: dict[Hashable, float] = {}  # item that the trials of a kind stand for
-        self._sure: set[Hashable] = set()  # kinds of which a larger trial would tell nothing new
+        # For each kind of pass: the largest item, and the largest pass, that its trials stand for.
+        self._covered: dict[Hashable, tuple[float, float]] = {}
 
     def size_up(
         self,
@@ -53,20 +53,19 @@ class Executor:
         limit, device = self.limit, self._device
         if not limit.auto or not needed:
             return
-        known = item <= 1.5 * self._largest.get(kind, -1)
-        if known and (kind in self._sure or needed <= limit.fits):
+        largest, covered = self._covered.get(kind, (0, 0))
+        if item <= 1.5 * largest and needed <= covered:
             return
-        self._largest[kind], most = max(item, self._largest.get(kind, 0)), first
+        most = first
         for turn in range(_TRIALS):  # the first also pays for all that is set up once
             cost = self.run(partial(self._try, trial, most))
             room = memory.host_room(self._readers) if device.on_host else device.room()
             limit.learn(cost, room, device.weight_bytes(), device.on_host, device.threads(), kind)
-            if needed <= limit.fits:
-                return
+            covered = limit.fits if cost.elements else limit.best  # which is then measured too
             most = max(cost.size, min(_GROWTH * cost.size, limit.best / 2))
-            if turn and most < 2 * cost.size:
+            if needed <= covered or (turn and most < 2 * cost.size):
                 break
-        self._sure.add(kind)
+        self._covered[kind] = max(item, largest), covered if needed <= covered else math.inf
 
     def _try(self, trial: Callable[[float], float], most: float) -> Cost:
         return cost_of(self._device, partial(trial, min(most, self.limit.fits)))
