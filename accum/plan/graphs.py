@@ -67,14 +67,14 @@ def piece(graph: Graph, centres: Indices) -> Graph:
 
 def by_type(table: Indices, types: Indices, places: Sequence[int]) -> Indices:
     """With so many `places` for each type in turn. A row keeps its first of a type, in their order."""
-    seen, start = np.where(table == NOBODY, NOBODY, types[table]), 0
-    sorted_table = np.full((len(table), sum(places)), NOBODY, table.dtype)
-    for kind, count in enumerate(places):
-        if count and (found := seen == kind).any():
-            rank = found.cumsum(1)
-            rows, columns = np.nonzero(found & (rank <= count))
-            sorted_table[rows, start + rank[rows, columns] - 1] = table[rows, columns]
-        start += count
+    rows, columns = np.nonzero(table != NOBODY)
+    nodes, counts = table[rows, columns], np.asarray(places)
+    order = np.argsort(keys := rows * len(places) + types[nodes], kind="stable")
+    rows, nodes, keys = rows[order], nodes[order], keys[order]
+    kinds, ranks = types[nodes], np.arange(len(keys)) - np.searchsorted(keys, keys)
+    kept = ranks < counts[kinds]
+    sorted_table = np.full((len(table), counts.sum()), NOBODY, table.dtype)
+    sorted_table[rows[kept], ((counts.cumsum() - counts)[kinds] + ranks)[kept]] = nodes[kept]
     return sorted_table
 
 

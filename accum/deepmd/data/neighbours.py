@@ -15,7 +15,7 @@ from ...plan.graphs import NOBODY, Graph, Indices
 
 Floats = NDArray[np.float64]
 _TIE = {"float32": 1e-4, "float64": 1e-9}  # distances so close may come in either order from stock's rounding
-_UNORDERED = 64  # atoms, up to which a frame is too small for their order to matter
+_SMALL = 64  # atoms, up to which a frame's order and its search's memory do not matter
 _UNWANTED = ("torch", "cupy")
 
 
@@ -46,9 +46,15 @@ def library() -> Any:
     return vesin
 
 
+@functools.cache
+def _search(rcut: float) -> Any:
+    """It keeps the memory of its largest result. One thread, since more do not outlive a fork."""
+    return library().NeighborList(cutoff=rcut, full_list=True, sorted=True, n_threads=1)
+
+
 def pairs(coord: Floats, box: Floats | None, rcut: float) -> tuple[Indices, Indices, Indices, Floats]:
     """Each pair within `rcut`, both ways and by rising centre: centre, neighbour, its shift, distance."""
-    search = library().NeighborList(cutoff=rcut, full_list=True, sorted=True, n_threads=1)
+    search = _search(rcut) if len(coord) <= _SMALL else _search.__wrapped__(rcut)
     i, j, shift, distance = search.compute(
         coord, np.zeros((3, 3)) if box is None else box, box is not None, "ijSd"
     )
@@ -103,7 +109,7 @@ def find(coord: Floats, types: Indices, box: Floats | None, reach: Reach) -> Gra
         return None
     if box is not None:
         coord = coord - np.floor(coord @ np.linalg.inv(box)) @ box
-    if len(atoms) > _UNORDERED:
+    if len(atoms) > _SMALL:
         order = graphs.nearby_first(coord, reach.rcut / 2)
         atoms, coord = atoms[order], coord[order]
     i, j, shift, distance = pairs(coord, box, reach.rcut + tie)
@@ -124,9 +130,10 @@ def find(coord: Floats, types: Indices, box: Floats | None, reach: Reach) -> Gra
     table[i, column], distances[i, column] = j, distance
     nearest = owners[:count, None], distances.argsort(1)
     graph = Graph(coord, types[atoms[owners]].astype(np.int64), atoms[owners], table[nearest])
-    if any(0 < places < shape[1] for _, sel in reach.caps for places in sel):
+    distances = distances[nearest]
+    if (distances[:, 1:] < distances[:, :-1] + tie).any():
         seen = np.where(graph.table == NOBODY, NOBODY, graph.types[graph.table])
-        if _is_tied(distances[nearest], seen, reach, tie):
+        if _is_tied(distances, seen, reach, tie):
             return None
     return formatted(graph, reach)
 

@@ -62,7 +62,7 @@ class Compute(Part, ABC):
         return nullcontext()
 
     def updating(self) -> Scope:
-        """Around anything that steps the optimizer."""
+        """Around training, or anything else that steps the optimizer."""
         return nullcontext()
 
     def after_update(self) -> None:

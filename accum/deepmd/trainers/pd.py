@@ -100,6 +100,10 @@ class PdCompute(Compute):
             terms if getattr(self.view.of_task("loss", task), "has_e", False) else terms._replace(summed=())
         )
 
+    def updating(self) -> Scope:
+        """A script's run is under no command."""
+        return true_masked_fill()
+
     def set_rate(self, rate: float) -> None:
         self.stock.scheduler.last_lr = rate
 
