@@ -184,7 +184,7 @@ def load(path):
         return paddle.load(str(path), return_numpy=True)
     import torch
 
-    return torch.load(path, weights_only=True)
+    return torch.load(path, "cpu", weights_only=True)
 
 
 class Job:

@@ -210,25 +210,38 @@ def only_this_much_more(device, size):
         restore()
 
 
-def out_of_memory(device):
-    def forward(model, x):  # 32 MB a row
-        return model(x).unsqueeze(-1).expand(-1, -1, 2**18).exp().mean(-1)
+def split(device, max_size):
+    """With a number, an allocation has to fail. With "auto", none may."""
 
-    start, x = network(device), torch.randn(16, 16, device=device).double()
+    def forward(at):  # 32 MB a row
+        sizes.append(at.stop - at.start)
+        return model(x[at]).unsqueeze(-1).expand(-1, -1, 2**18).exp().mean(-1)
+
+    start, x, sizes = network(device), torch.randn(16, 16, device=device).double(), []
     reference = large_batches(start, [lambda model: model(x).exp().mean()])
-    model, size = copy.deepcopy(start), len(x)
-    acc = accum.Accumulator(model, sgd(model.parameters()))
-    with only_this_much_more(device, 400 * 2**20):
-        while not acc.counters.updates:
-            try:
-                with acc.micro_step() as step:
-                    step.backward_pieces(partial(forward, model), x.split(size), torch.mean)
-            except RuntimeError as error:
-                assert "memory" in str(error) and size > 1, error
-                acc.discard()
-                size //= 2
-    assert size < len(x), "the memory never ran out"
-    return f"pieces of {size} fit; {verdict(start, model, reference, 1e-9)}"
+    model = copy.deepcopy(start)
+    acc = accum.Accumulator(model, sgd(model.parameters()), max_size=max_size)
+    with only_this_much_more(device, 400 * 2**20), acc.micro_step() as step:
+        step.backward_split(forward, [1] * len(x), torch.mean)
+    assert sizes[-1] < len(x) and (len(x) in sizes) == (max_size != "auto"), sizes
+    return f"pieces of {sizes[-2]}; {verdict(start, model, reference, 1e-9)}"
+
+
+def layer_in_pieces(device):
+    class Layer(torch.nn.Sequential):
+        def forward(self, nodes, lengths, index):
+            return nodes.index_add(0, index[1], super().forward(nodes[index[0]] * lengths))
+
+    def loss(run, model):
+        x = places.clone().requires_grad_()
+        energy = run(model, x, (x[index[0]] - x[index[1]]).square().mean(1, keepdim=True), index).sum()
+        return torch.autograd.grad(energy, x, create_graph=True)[0].square().mean()
+
+    start, places = Layer(*network(device)), torch.randn(40, 16, device=device).double()
+    index = torch.randint(40, (2, 300), device=device)
+    ways = Layer.__call__, partial(accum.in_pieces, size=7)
+    reference, model = (large_batches(start, [partial(loss, run)]) for run in ways)
+    return verdict(start, model, reference, 1e-9)
 
 
 def synchronisations(device):
@@ -329,7 +342,9 @@ ALL = {
     "pieces of a sum": partial(a_potential, how="sum"),
     "pieces of a root": partial(a_potential, how="root"),
     "dropout in pieces": dropout_in_pieces,
-    "out of memory": out_of_memory,
+    "out of memory": partial(split, max_size=16),
+    "a measured limit": partial(split, max_size="auto"),
+    "a layer in pieces": layer_in_pieces,
     "host synchronisations": synchronisations,
     "a group of one (NCCL on a GPU)": a_group_of_one,
     "Lightning callback": lightning_callback,

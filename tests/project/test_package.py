@@ -11,7 +11,7 @@ import accum
 
 def test_the_public_names():
     errors = {"AccumError", "ConfigError", "NonFiniteError", "UsageError"}
-    assert set(accum.__all__) == {"Accumulator", "Counters", "Update", "arguments"} | errors
+    assert set(accum.__all__) == {"Accumulator", "Counters", "Update", "arguments", "in_pieces"} | errors
     members = "close counters discard flush from_config load_state_dict micro_step paused state_dict"
     assert [name for name in dir(accum.Accumulator) if name[0] != "_"] == members.split()
     assert accum.deepmd.__all__ == ["wrap"]
@@ -19,7 +19,7 @@ def test_the_public_names():
 
 def test_with_no_framework_installed(install, tmp_path):
     site = install("wheel")
-    for name in ("numpy", "dargs", "typeguard", "typing_extensions"):
+    for name in ("numpy", "dargs", "psutil", "filelock", "typeguard", "typing_extensions"):
         origin = Path(importlib.util.find_spec(name).origin)
         origin = origin.parent if origin.stem == "__init__" else origin
         (site / origin.name).symlink_to(origin)
