@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DEVICE ?= cuda
+DATA ?= ../shared/data
 GPU_PYTHON ?= $(firstword $(wildcard .venv-lightning/bin/python $(BIN)/python) $(PYTHON))
 SITE := import site; print(site.getsitepackages()[0])
 
@@ -17,6 +18,7 @@ quick: setup
 
 test: setup
 	$(BIN)/pytest -q -n 2
+	@echo "Left out, as they need other environments: make test-mace test-lightning test-deepmd31 test-torch test-oldest test-paddle"
 
 # The engine's conformance suite, each in an environment that holds one framework.
 test-torch test-oldest test-paddle: test-%: .venv-%/.installed
@@ -31,13 +33,17 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: setup
+bench: setup .venv-mace/.installed .venv-lightning/.installed
 	$(BIN)/python benchmarks/run.py $(ARGS)
 	$(BIN)/python benchmarks/deepmd_packing.py
 	$(BIN)/python benchmarks/deepmd_sharing.py
 	$(BIN)/python benchmarks/deepmd_speed.py
+	$(BIN)/python benchmarks/deepmd_atoms.py $(if $(AGAINST),--against $(AGAINST))
+	$(BIN)/python benchmarks/large_frame.py dpa3 $(DATA)/water
+	.venv-mace/bin/python benchmarks/large_frame.py mace $(DATA)/water
+	.venv-mace/bin/python benchmarks/mace_ranks.py $(DATA)/solvent
 
-# Needs only PyTorch, NumPy and dargs. For a machine without a network, `make gpu-carry`
+# Needs only PyTorch, NumPy, psutil and dargs. For a machine without a network, `make gpu-carry`
 # puts the pure-Python packages into build/carry, to be copied there with the checkout.
 gpu-check:
 	PYTHONPATH=.:tests:build/carry $(GPU_PYTHON) tests/gpu/check.py --device $(DEVICE)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import signal
 import threading
@@ -10,6 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
+PATIENCE = 15.0
+"""Seconds after a signal by which the checkpoint should be written. Launchers kill after 30."""
 STOPS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
 
 
@@ -76,6 +79,36 @@ def handled(note: Callable[[int], None]) -> Iterator[None]:
         for number in STOPS if threading.current_thread() is threading.main_thread() else ():
             stack.callback(signal.signal, number, signal.signal(number, handle) or signal.SIG_DFL)
         yield
+
+
+class Listener:
+    """Notes the first signal. `urge` is called from the handler at any later one, or when time is up."""
+
+    def __init__(self, urge: Callable[[], None]) -> None:
+        self._urge = urge
+        self._timer: threading.Timer | None = None
+        self.received, self.deadline = 0, math.inf
+        self.reserve = 0.0
+        """Seconds of `PATIENCE` that saving will take."""
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        with handled(self._note):
+            try:
+                yield
+            finally:
+                if self._timer is not None:
+                    self._timer.cancel()
+                    self._timer.join()
+
+    def _note(self, number: int) -> None:
+        if self.received:
+            return self._urge()
+        self.received, wait = number, max(0.0, PATIENCE - self.reserve)
+        self.deadline = time.monotonic() + wait
+        self._timer = threading.Timer(wait, signal.pthread_kill, (threading.get_ident(), number))
+        self._timer.daemon = True
+        self._timer.start()
 
 
 @contextmanager

@@ -12,7 +12,6 @@ from pathlib import Path
 import launch
 import pytest
 
-from accum.deepmd.run import stopping
 from accum.deepmd.trainers.compute import Compute
 from accum.deepmd.trainers.data import Data
 from accum.runs import signals
@@ -46,7 +45,7 @@ def test_one_signal_to_every_process_finishes_the_window(bench, number, monkeypa
 
     job, start, handler = bench.job(by_updates()), bench.start, signal.getsignal(number)
     workers(None)
-    monkeypatch.setattr(stopping, "PATIENCE", 300)
+    monkeypatch.setattr(signals, "PATIENCE", 300)
     in_pass(monkeypatch, 6, to_all)
     with pytest.raises(SystemExit, match=str(128 + number)):
         job.run("accum", *start)
@@ -97,7 +96,7 @@ def test_a_window_that_hangs_is_abandoned_and_redone(bench, monkeypatch, count, 
 
     job, start = bench.job(by_updates()), bench.start
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
-        patch.setattr(stopping, "PATIENCE", patience)
+        patch.setattr(signals, "PATIENCE", patience)
         ended = in_pass(patch, number, hang)
         job.run("accum", *start)
     assert len(ended) == number - 1 and job.saved() == [number // 4] and "was abandoned" in job.log()
@@ -175,7 +174,7 @@ from accum.deepmd.run.loop import Loop
 def train(self, span, *rest, real=Loop.train):
     if span.start == int(os.environ["WAIT_AT"]):
         pathlib.Path("waiting").write_text(str(os.getpid()))
-        while not self._stopper._received:
+        while not self._stopper.received:
             time.sleep(0.01)
     real(self, span, *rest)
 Loop.train = train

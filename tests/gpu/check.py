@@ -1,6 +1,6 @@
 """What accum does on this machine's GPU, as one table to paste into a report. `make gpu-check` runs it.
 
-It needs PyTorch, NumPy, psutil and dargs, and no test framework. With `--device cpu` the same code runs on the CPU.
+It needs PyTorch, NumPy, psutil and dargs, and no test framework. `--device cpu` runs the same on the CPU.
 """
 
 import argparse

@@ -14,15 +14,7 @@ ENGINE = ["errors", "config", "buckets", "window", "lifecycle", "plan", "backend
 ENGINE += ["passes", "parameters", "ownership", "accumulator"]
 TRAINERS = ["deepmd", "mace", "nequip", "lightning"]
 SHARED = ["", "errors", "config", "plan", "backends", "passes", "runs"]
-ORDER = [
-    *ENGINE,
-    "",
-    "runs",
-    *TRAINERS,
-    "entry",
-    "cli",
-    "__main__",
-]  # "" is the package itself: the public names
+ORDER = [*ENGINE, "", "runs", *TRAINERS, "entry", "cli", "__main__"]  # "" has the public names
 FOREIGN = {"torch", "paddle", "deepmd", "mace", "lightning", "pytorch_lightning", "nequip"}
 
 
@@ -54,6 +46,7 @@ def test_imports_point_to_earlier_layers(module):
     for target in imports(module):
         if target in MODULES:
             assert ORDER.index(layer(target)) <= ORDER.index(own), target
+            assert own != "plan" or layer(target) == "plan", target
             if own in TRAINERS and (own, layer(target)) != ("lightning", "nequip"):
                 assert layer(target) in (own, *SHARED), target
         elif target.split(".")[0] in FOREIGN and own not in (*TRAINERS, "entry", "cli"):
@@ -70,3 +63,19 @@ def test_both_adapters_have_the_same_files():
         {path.stem for path in (ROOT / "backends" / name).glob("*.py")} for name in ("torch", "paddle")
     )
     assert torch - {"reducer", "sharded"} == paddle
+
+
+def test_the_engines_private_calls_are_in_the_adapters():
+    """Whatever reaches for an underscored name of an object that is not accum's own."""
+    trees = {module: ast.parse(path.read_text()) for module, path in MODULES.items()}
+    engine = {module: tree for module, tree in trees.items() if layer(module) in (*ENGINE, "runs")}
+    nodes = [(module, node) for module, tree in engine.items() for node in ast.walk(tree)]
+    own = {node.name for _, node in nodes if isinstance(node, ast.FunctionDef)}
+    own |= {n.attr for _, n in nodes if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store)}
+    own |= {"_replace", "_make", "_fields", "_field_defaults", "_exit"}  # a named tuple's, and os's
+    foreign = {
+        (module, node.attr)
+        for module, node in nodes
+        if isinstance(node, ast.Attribute) and node.attr[0] == "_" != node.attr[1] and node.attr not in own
+    }
+    assert foreign and {(m, name) for m, name in foreign if layer(m) != "backends"} == set()

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ...passes.pieces import Entangled
+from ...passes.splitting import Piece
 from ...plan import graphs
 from ...plan.graphs import Indices
 from ..data.batch import Tensors
@@ -18,13 +19,6 @@ from .questions import GraphQuestion, Question
 
 Pass = Callable[[Question, int, int | None], AbstractContextManager[Any]]
 """The context of a pass, given its atoms and, if it holds one whole frame and no more, that frame."""
-
-
-class Piece(NamedTuple):
-    """Both also tell the engine how many rows to expect of each output."""
-
-    items: slice
-    atoms: int
 
 
 class _OfFrames:
@@ -67,7 +61,7 @@ class _OfAtoms:
 
     def outputs(self, piece: Piece) -> Tensors:
         centres = np.arange(piece.items.start, piece.items.stop)
-        with self._running(self._question, piece.atoms, None):
+        with self._running(self._question, piece.size, None):
             rows = self._question.run(graphs.piece(self._graph, centres), self._extras)
         self._places[piece.items.start] = rows.centres, rows.reached
         return rows.values

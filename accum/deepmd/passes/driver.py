@@ -12,8 +12,8 @@ from typing import Any
 from ... import Update
 from ...backends import device_of
 from ...passes.executor import Executor
-from ...plan import steps
-from ...plan.steps import Step
+from ...plan import windows
+from ...plan.windows import Planned
 from ...runs.voting import VotingAccumulator
 from ..data.batch import Batch, Hand, Tensors
 from ..data.reader import most_workers
@@ -118,25 +118,27 @@ class Driver:
         loads = [self.router.load(question, settings.pack) for question in questions]
         sizes = [len(load.sizes) // each.batch.merged for load, each in zip(loads, weighed, strict=True)]
         apart = [loads[i]._replace(sizes=loads[i].sizes[k * sizes[i] :][: sizes[i]]) for i, k in items]
-        plan = steps.of_window(apart, self.executor.limit, settings.pack, settings.noise_scale)
+        plan = windows.of_window(apart, self.executor.limit, settings.pack, settings.noise_scale)
         self._length, self.records, turns = len(plan) or 1, [], itertools.count()
         if self._exchanges and all(load.part.of == 1 for load in loads):  # the others wait for this rank
             self._exchange(0, {})
-        for step in plan:
+        for planned in plan:
             group = []
-            for index, run in itertools.groupby(map(items.__getitem__, step.batches), lambda item: item[0]):
+            for index, run in itertools.groupby(
+                map(items.__getitem__, planned.batches), lambda item: item[0]
+            ):
                 own = [k for _, k in run]  # they are of one size, and so packed in their order
                 each = weighed[index].some(own[0], own[-1] + 1)
                 group.append(
                     (each, questions[index] if each.batch is weighed[index].batch else self._ask(each))
                 )
-            if step.pieces is None:
-                self._run_whole(group, step is plan[-1])
-            elif settings.noise_scale and len(items) == self._trainer.ranks == 1 and not step.in_units:
-                self._run_in_two(*group[0], step)
+            if planned.pieces is None:
+                self._run_whole(group, planned is plan[-1])
+            elif settings.noise_scale and len(items) == self._trainer.ranks == 1 and not planned.in_units:
+                self._run_in_two(*group[0], planned)
             else:
                 turn = next(turns) if group[0][0].batch.part.of > 1 else None
-                self._run_part(*group[0], step, turn, step is plan[-1])
+                self._run_part(*group[0], planned, turn, planned is plan[-1])
         if not plan:
             self._nothing(last=True)
 
@@ -207,26 +209,30 @@ class Driver:
             self._heard.append(heard)
         return self._heard[turn]
 
-    def _run_part(self, each: Weighed, question: Question, step: Step, turn: int | None, last: bool) -> None:
+    def _run_part(
+        self, each: Weighed, question: Question, planned: Planned, turn: int | None, last: bool
+    ) -> None:
         """`turn` counts the exchanges, if ranks share the batch."""
         number = each.batch.part.batch
 
         def others(own: Tensors) -> Tensors:
             return {} if turn is None else self._exchange(turn, {number: own} if own else {}).get(number, {})
 
-        if not step.pieces:  # min_pair_dist has left less than the ranks were to share
+        if not planned.pieces:  # min_pair_dist has left less than the ranks were to share
             others({})
             return self._nothing(last)
-        self._run_cut(each, CutBatch(question, step.pieces, step.in_units, self._training, others), last)
+        self._run_cut(
+            each, CutBatch(question, planned.pieces, planned.in_units, self._training, others), last
+        )
 
-    def _run_in_two(self, each: Weighed, question: Question, step: Step) -> None:
+    def _run_in_two(self, each: Weighed, question: Question, planned: Planned) -> None:
         """A window's only batch, with its first piece as the noise scale's small batch."""
-        assert step.pieces
-        (whole := CutBatch(question, step.pieces, False, self._training)).evaluate()
+        assert planned.pieces
+        (whole := CutBatch(question, planned.pieces, False, self._training)).evaluate()
         first, rest = slice(0, 1), slice(1, None)
         for own, others in ((first, rest), (rest, first)):
             added = whole.added_by(whole.pieces[others])
-            cut = CutBatch(question, step.pieces[own], False, self._training, partial(_given, added))
+            cut = CutBatch(question, planned.pieces[own], False, self._training, partial(_given, added))
             self._run_cut(each, cut, last=own is rest)
 
     def _run_cut(self, each: Weighed, cut: CutBatch, last: bool) -> None:
@@ -243,10 +249,10 @@ class Driver:
 
         def attempt() -> tuple[Any, Tensors]:
             question, running = self.router.ask(batch, rate), self.router.running
-            step = steps.of_batch(0, self.router.load(question, False), self.executor.limit)
-            if step.pieces is None:
+            planned = windows.of_batch(0, self.router.load(question, False), self.executor.limit)
+            if planned.pieces is None:
                 return self._losses([question], running, learning=False)[0]
-            cut = CutBatch(question, step.pieces, step.in_units, running)
+            cut = CutBatch(question, planned.pieces, planned.in_units, running)
             return cut.evaluate(), cut.errors
 
         self.size_up([batch], rate)

@@ -12,7 +12,7 @@ import numpy as np
 from ...passes.executor import Executor
 from ...plan import graphs, passes
 from ...plan.graphs import NOBODY
-from ...plan.steps import Load
+from ...plan.windows import Load
 from ..data.batch import Batch, Tensors
 from ..internals import log
 from ..trainers import Trainer

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import signal
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -14,56 +11,33 @@ from ...runs import signals
 from ..passes.driver import Gate
 from ..trainers import Trainer
 
-PATIENCE = 15.0
-"""Seconds after a signal by which the checkpoint should be written. Launchers kill after 30."""
-
 
 class Abandoned(BaseException):
     """The open window will not be finished. It is no `Exception`, so that nothing on its way catches it."""
 
 
-class Stopper(Gate):
+class Stopper(Gate, signals.Listener):
     """The ranks vote in each collective of a window: with a signal's number, negated to leave the window.
 
     So one that gives up never leaves another waiting: it goes straight to the next collective of the others.
     """
 
     def __init__(self, trainer: Trainer) -> None:
-        super().__init__(trainer)
-        self._received = 0
-        self._deadline = math.inf
-        self._timer: threading.Timer | None = None
+        Gate.__init__(self, trainer)
+        signals.Listener.__init__(self, self._hurry)
         self._urgent = self._interruptible = self._leaving = self._agreed = False
-        self._began = self._window_seconds = self._save_seconds = 0.0
+        self._began = self._window_seconds = 0.0
         self.signal = 0
         """The number of the signal for which all ranks will stop."""
 
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        with signals.handled(self._note):
-            try:
-                yield
-            finally:
-                if self._timer is not None:
-                    self._timer.cancel()
-                    self._timer.join()
-
-    def _note(self, number: int) -> None:
-        if self._received:
-            self._urgent = True
-            if self._interruptible:
-                self._interruptible = False
-                raise Abandoned
-            return
-        self._received, wait = number, max(0.0, PATIENCE - self._save_seconds)
-        self._deadline = time.monotonic() + wait
-        again = (threading.get_ident(), number)  # when time is up, as if a second signal had come
-        self._timer = threading.Timer(wait, signal.pthread_kill, again)
-        self._timer.daemon = True
-        self._timer.start()
+    def _hurry(self) -> None:
+        self._urgent = True
+        if self._interruptible:
+            self._interruptible = False
+            raise Abandoned
 
     def cast(self) -> float:
-        return float(-self._received if self._leaving else self._received)
+        return float(-self.received if self._leaving else self.received)
 
     def hear(self, votes: Sequence[float]) -> None:
         self.signal = next((number for number in signals.STOPS if number in map(abs, votes)), 0)
@@ -77,7 +51,7 @@ class Stopper(Gate):
         return list(values)
 
     def before_pass(self) -> None:
-        late = bool(self._received) and (self._urgent or self._began + self._window_seconds > self._deadline)
+        late = bool(self.received) and (self._urgent or self._began + self._window_seconds > self.deadline)
         if self._trainer.zero_stage >= 2:  # each pass has collectives
             self._leaving = late
             self.gather(None)
@@ -112,4 +86,4 @@ class Stopper(Gate):
     def saving(self) -> Iterator[None]:
         began = time.monotonic()
         yield
-        self._save_seconds = time.monotonic() - began
+        self.reserve = time.monotonic() - began

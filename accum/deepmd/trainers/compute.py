@@ -8,7 +8,7 @@ from typing import Any
 
 from ..data import terms
 from ..data.batch import Batch
-from .view import Part, Scope
+from .view import Job, Scope
 
 _LOSS_TYPES = {
     "EnergyStdLoss": "ener",
@@ -22,7 +22,7 @@ _LOSS_TYPES = {
 }
 
 
-class Compute(Part, ABC):
+class Compute(Job, ABC):
     def terms_of(self, kind: str, loss_func: str | None, label: str = "") -> terms.Terms:
         return terms.terms_of(kind, loss_func, label)
 

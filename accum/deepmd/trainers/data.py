@@ -12,10 +12,10 @@ from ..data.batch import Batch, Frame
 from ..data.order import Pick, Source
 from ..internals import replaced
 from .setup import Setup
-from .view import Part, Scope, View
+from .view import Job, Scope, View
 
 
-class Data(Part, ABC):
+class Data(Job, ABC):
     def __init__(self, view: View, setup: Setup) -> None:
         super().__init__(view)
         self._setup = setup

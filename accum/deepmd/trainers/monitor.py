@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import IO, Any, NamedTuple
 
 from ..data.batch import Batch
-from .view import Part
+from .view import Job
 
 Errors = dict[str, dict[str, float]]
 """By task, then by name."""
@@ -20,7 +20,7 @@ class Clock(NamedTuple):
     average: Callable[[], str | None]
 
 
-class Monitor(Part):
+class Monitor(Job):
     @property
     def displays_here(self) -> bool:
         """Whether this rank runs the passes of a display."""

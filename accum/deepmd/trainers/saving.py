@@ -12,7 +12,7 @@ from typing import Any
 
 from ...runs import files
 from ..internals import POINTER, log, replaced
-from .view import Part
+from .view import Job
 
 
 class _Library:
@@ -25,7 +25,7 @@ class _Library:
         return getattr(self._library, name)
 
 
-class Saving(Part, ABC):
+class Saving(Job, ABC):
     def stock_position(self, checkpoint: dict[str, Any]) -> int:
         """Stock stores the index of the last batch done, and 0 with a rate of 0 if none was."""
         infos = checkpoint.get("model", {}).get("_extra_state", {}).get("train_infos", {})

@@ -78,7 +78,7 @@ class View:
         return value[task] if self.multi_task else value
 
 
-class Part:
+class Job:
     """One of a trainer's jobs."""
 
     def __init__(self, view: View) -> None:

@@ -27,7 +27,7 @@ class Load(NamedTuple):
     """Whether they divide its units, and not its items."""
 
 
-class Step(NamedTuple):
+class Planned(NamedTuple):
     """A micro-step: whole batches in one pass, or one batch in `pieces`."""
 
     batches: Sequence[int]
@@ -37,9 +37,9 @@ class Step(NamedTuple):
     """Whether the pieces count the batch's units, and not its items."""
 
 
-def of_batch(batch: int, load: Load, limit: Limit) -> Step:
+def of_batch(batch: int, load: Load, limit: Limit) -> Planned:
     if load.part.of == 1 and sum(load.sizes) <= limit.fits:
-        return Step([batch])
+        return Planned([batch])
     if load.shared_in_units:
         units = np.ones(sum(load.sizes), int)
         own = load.part.items(units)
@@ -47,20 +47,20 @@ def of_batch(batch: int, load: Load, limit: Limit) -> Step:
         own = load.part.items(load.sizes)
         if not (load.divisible and max(load.sizes[own], default=0) > limit.fits):
             pieces = limit.cut(load.sizes, own) if own.start < own.stop else []
-            return Step([batch], None if load.part.of == len(pieces) == 1 else pieces)
+            return Planned([batch], None if load.part.of == len(pieces) == 1 else pieces)
         units = np.ones(sum(load.sizes), int)
         own = slice(sum(load.sizes[: own.start]), sum(load.sizes[: own.stop]))
-    return Step([batch], limit.cut(units, own) if own.start < own.stop else [], in_units=True)
+    return Planned([batch], limit.cut(units, own) if own.start < own.stop else [], in_units=True)
 
 
-def of_window(loads: Sequence[Load], limit: Limit, packs: bool, first_alone: bool) -> list[Step]:
+def of_window(loads: Sequence[Load], limit: Limit, packs: bool, first_alone: bool) -> list[Planned]:
     """Those for which other ranks wait come first. With `first_alone`, only batch 0 comes before them."""
-    steps = [of_batch(batch, load, limit) for batch, load in enumerate(loads)]
-    first = steps[:first_alone]
-    rest = sorted(steps[first_alone:], key=lambda step: loads[step.batches[0]].part.of == 1)
+    planned = [of_batch(batch, load, limit) for batch, load in enumerate(loads)]
+    first = planned[:first_alone]
+    rest = sorted(planned[first_alone:], key=lambda each: loads[each.batches[0]].part.of == 1)
     if not packs:
         return first + rest
-    whole = [step.batches[0] for step in rest if step.pieces is None]
+    whole = [each.batches[0] for each in rest if each.pieces is None]
     packed = passes.pack([sum(loads[b].sizes) for b in whole], [loads[b].kind for b in whole], limit.best)
-    cut = [step for step in rest if step.pieces is not None]
-    return first + cut + [Step([whole[at] for at in members]) for members in packed]
+    cut = [each for each in rest if each.pieces is not None]
+    return first + cut + [Planned([whole[at] for at in members]) for members in packed]
