@@ -12,9 +12,10 @@ import argparse
 import ctypes
 import logging
 import multiprocessing
-import resource
+import re
 import time
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import ase
@@ -114,7 +115,8 @@ def train(frames, batch_size, acc_freq=1, settings=None, epochs=1, model="NequIP
         torch.cat([tensor.detach().flatten() for tensor in tensors]).numpy()
         for tensors in (module.parameters(), module.ema.ema_weights)
     )
-    added = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - meter.held
+    # Unlike getrusage's, this peak is not inherited from the parent.
+    added = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 - meter.held
     return {"weights": weights, "ema": ema, "times": np.array(meter.times[1:]), "added": added / 1e6}
 
 
@@ -170,8 +172,8 @@ def cutting(data: Path, works: list[tuple]) -> None:
     for name, read, count, model, max_atoms in works:
         runs = []
         for settings in (None, {"max_atoms": max_atoms}):
-            with multiprocessing.get_context("spawn").Pool(1, start) as pool:
-                runs.append(pool.apply(_alone, (read, data, count, model, settings)))
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), start) as pool:
+                runs.append(pool.submit(_alone, read, data, count, model, settings).result())
         stock, ours = runs
         seconds = stock["times"].mean()
         versus = f"1/{stock['added'] / ours['added']:.1f}", f"{ours['times'].mean() / seconds:.2f}"

@@ -27,9 +27,6 @@ class Indices:
     def __len__(self) -> int:
         return len(self._stock)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_stock"), name)
-
 
 class Order:
     """An epoch's order follows from the random generators as it began, or on several ranks from its number.
@@ -62,15 +59,25 @@ class Order:
             self._generators = []
             return
         name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-        if not isinstance(sampler := getattr(loader, name), Indices):
-            vars(loader)[name] = Indices(sampler, self._draw)  # a DataLoader refuses to have it set
-            self._undo.callback(vars(loader).update, {name: sampler})
+        sampler = getattr(loader, name)
+        if "_get_iterator" not in vars(loader):  # it may be given again in a later epoch
+            hook = partial(self._iterate, loader, name, loader._get_iterator)
+            self._undo.enter_context(patch.object(loader, "_get_iterator", hook))
         if self._trainer.world_size == 1:  # only rank 0's states would be saved
             owners = loader, sampler, getattr(sampler, "sampler", None)
             own = [
                 g for owner in owners if isinstance(g := getattr(owner, "generator", None), torch.Generator)
             ]
             self._generators = [torch.default_generator, *own]
+
+    def _iterate(self, loader: Any, name: str, stock: Callable[[], Any]) -> Any:
+        """Only the iterator gets the stand-in. A DataLoader refuses to have its sampler set."""
+        sampler = vars(loader)[name]
+        vars(loader)[name] = Indices(sampler, self._draw)
+        try:
+            return stock()
+        finally:
+            vars(loader)[name] = sampler
 
     def _states(self) -> list[Any]:
         return [generator.get_state() for generator in self._generators]

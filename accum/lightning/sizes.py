@@ -32,7 +32,7 @@ class Sizes:
             )
         if axes not in self.seen:
             self.seen.append(axes)
-        return axes[0] if axes else 1
+        return max(axes, default=1)
 
     def check(self) -> None:
         """Refuse a window whose weights are in doubt. Every rank calls it, before the update."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
+from unittest.mock import patch
 
 import torch
 from nequip.data import AtomicDataDict as Keys
@@ -60,11 +61,26 @@ class Passes:
         def forward(piece: Piece) -> Data:
             inner = self._starting(float(sizes[piece.where].sum()), piece)
             with self._layers.cut(inner) if inner < piece.atoms else nullcontext():
-                return model(batch.frames(piece.where))
+                output = model((data := batch.frames(piece.where)).copy())
+            # A compiled model also hands the labels back, but not for a single frame.
+            return {k: value for k, value in output.items() if k in self._inputs or value is not data.get(k)}
 
         def attempt() -> T:
-            counts = ((at, batch.atoms[at].sum(), batch.edges[at].sum()) for at in executor.limit.cut(sizes))
-            return work(forward, [Piece(at, at.stop - at.start, int(n), int(e)) for at, n, e in counts])
+            if (size := float(sizes.sum())) <= executor.limit.fits:
+                return whole(size, Piece(slice(0, len(sizes)), len(sizes), *counts(slice(None))))
+            cuts = executor.limit.cut(sizes)
+            return work(forward, [Piece(at, at.stop - at.start, *counts(at)) for at in cuts])
+
+        def whole(size: float, piece: Piece) -> T:
+            """The executor hears of it only if it fails, since tending the heap would slow it by a tenth."""
+            try:
+                return work(lambda _: model(batch.frames(piece.where)), [piece])
+            except Exception:
+                self._starting(size, piece)
+                raise
+
+        def counts(where: slice) -> tuple[int, int]:
+            return int(batch.atoms[where].sum()), int(batch.edges[where].sum())
 
         executor.size_up(partial(self._trial, model, batch, sizes), _FIRST_TRIAL, sizes.sum())
         self._say("limit", f"{self._use} with {executor.describe('atoms')}")
@@ -109,14 +125,18 @@ class Passes:
 
     def _trial(self, model: Model, batch: Batch, sizes: Any, most: float) -> float:
         largest = int(sizes.argmax())
-        count = max(math.floor(batch.atoms[largest] * most / sizes[largest]), _FIRST_TRIAL)
+        count = max(math.floor(batch.atoms[largest] * most / sizes[largest]), 2)
         if count < batch.atoms[largest]:
             sample = batch.sample(largest, count)
         else:
             sample = batch.frames(next(at for at in passes.cut(sizes, most) if largest < at.stop))
         size = (Keys.num_edges(sample) + _EDGES_AN_ATOM * Keys.num_nodes(sample)) / self._edges_of_an_atom
         self._executor.starting(size)
-        outputs = self.predictions(model(sample)).values()
+        with ExitStack() as undo:  # a trial must not be what NequIP traces and compiles
+            for each in self._module.model.values():
+                if each.is_compile_graph_model:
+                    undo.enter_context(patch.object(each, "forward", super(type(each), each).forward))
+            outputs = self.predictions(model(sample)).values()
         if self._module.training and (roots := [value.sum() for value in outputs if value.requires_grad]):
             trained = [param for param in self._module.parameters() if param.requires_grad]
             torch.autograd.grad(roots, trained, allow_unused=True)

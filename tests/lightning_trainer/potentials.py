@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from ase.calculators.singlepoint import SinglePointCalculator
 from hydra.utils import instantiate
+from lightning.pytorch.callbacks import LambdaCallback
 from nequip.utils.global_state import set_global_state
 
 from accum.lightning import Accumulate
@@ -141,6 +142,21 @@ class Record(lightning.Callback):
     def on_train_batch_end(self, trainer, *_):
         if not trainer.fit_loop._should_accumulate():
             self.logged |= {(trainer.global_step, k): float(v) for k, v in trainer.callback_metrics.items()}
+
+
+def failing_above(edges):
+    """A callback, under which a pass of more edges runs out of memory."""
+
+    def check(layer, args):
+        if len(args[0]) > edges:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    def install(trainer, module, stage):
+        module.get_submodule(
+            "model.sole_model.model.func.layer1_convnet.conv.edge_mlp"
+        ).register_forward_pre_hook(check)
+
+    return LambdaCallback(setup=install)
 
 
 def flat(tensors):

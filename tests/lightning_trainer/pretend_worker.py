@@ -1,6 +1,7 @@
 """One of two ranks, which train on the pretend device and save what came of it."""
 
 import os
+import sys
 from unittest import mock
 
 import torch
@@ -11,6 +12,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import move_data_to_device
 from torch.utils._pytree import tree_leaves
 
+from lightning_trainer import potentials
 from lightning_trainer.problem import Net, SaveAfter, accumulated, shard
 
 
@@ -54,9 +56,12 @@ def tensor(data, device=None, stock=torch.tensor, **keywords):
     return stock(data, **keywords).to(device)
 
 
+def devices():
+    return {"accelerator": Pretend(), "devices": 2, "strategy": Bare(process_group_backend="gloo")}
+
+
 def run(returns, **flags):
-    devices = {"accelerator": Pretend(), "devices": 2, "strategy": Bare(process_group_backend="gloo")}
-    return accumulated(Net(returns), shard(rank), plugins=OnHost(), **devices, **flags).weights().cpu()
+    return accumulated(Net(returns), shard(rank), plugins=OnHost(), **devices(), **flags).weights().cpu()
 
 
 if __name__ == "__main__":
@@ -70,4 +75,7 @@ if __name__ == "__main__":
         for returns in ("loss", "terms"):
             run(returns, callbacks=[SaveAfter(16)], max_epochs=2)
             results[returns] = run(returns, ckpt_path="saved.ckpt")
+        config = potentials.module_config("allegro", "no means")
+        module = potentials.accumulated(sys.argv[1], config, settings={"max_atoms": 7}, **devices())
+        results["allegro"] = move_data_to_device(potentials.outcome(module), "cpu")
     torch.save({**results, "gathered": gathered}, f"rank{rank}.pt")

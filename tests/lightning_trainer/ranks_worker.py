@@ -60,9 +60,11 @@ def jobs(rank, frames):
 
         return fit(SaveAfter(16)), fit(ckpt_path="saved.ckpt")
 
-    def potential(model="nequip", loss="default", strategy="ddp", **settings):
+    def potential(model="nequip", loss="default", strategy="ddp", callbacks=(), **settings):
         config = potentials.module_config(model, loss)
-        module = potentials.accumulated(frames, config, settings=settings, devices=2, strategy=strategy)
+        module = potentials.accumulated(
+            frames, config, callbacks, settings=settings, devices=2, strategy=strategy
+        )
         return {**potentials.outcome(module), "passes": module.record.passes[True]}
 
     return {
@@ -83,6 +85,10 @@ def jobs(rank, frames):
         "local SGD": lambda: run(strategy=DDPStrategy(model_averaging_period=2)),
         "nequip, default": lambda: potential(overlap=True),
         "nequip, means": lambda: potential("nequip", "means", SimpleDDPStrategy(), max_atoms=24),
+        # One rank alone runs out of memory, and begins its batches again.
+        "nequip, no means": lambda: potential(
+            "nequip", "no means", callbacks=[potentials.failing_above(60)] * rank
+        ),
         "allegro, no means": lambda: potential("allegro", "no means", max_atoms=7),
     }
 

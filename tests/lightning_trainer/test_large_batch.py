@@ -55,7 +55,7 @@ def test_the_size_is_found_in_a_nested_batch():
 
 def test_an_unclear_size_is_harmless_while_a_windows_batches_are_alike():
     plain = batches([3] * 4 + [5] * 4 + [2])
-    data = [{"table": torch.zeros(7), "rows": b} for b in plain]
+    data = [{"none": torch.zeros(0), "rows": b} for b in plain]
     assert_same(accumulated(Unpacking(), data), large(Net(), plain))
 
 

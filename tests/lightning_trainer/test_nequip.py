@@ -23,7 +23,17 @@ from accum.nequip.batches import Batch
 from accum.plan import memory
 
 from . import potentials
-from .potentials import ATOMS, BATCH, K, accumulated, assert_same, module_config, outcome, train
+from .potentials import (
+    ATOMS,
+    BATCH,
+    K,
+    accumulated,
+    assert_same,
+    failing_above,
+    module_config,
+    outcome,
+    train,
+)
 from .problem import Loader, Net, SaveAfter
 from .problem import accumulated as accumulated_net
 
@@ -107,19 +117,6 @@ def test_auto_cuts_what_does_not_fit(path, caplog):
     )
 
 
-def failing_above(edges):
-    def check(layer, args):
-        if len(args[0]) > edges:
-            raise torch.OutOfMemoryError("CUDA out of memory.")
-
-    def install(trainer, module, stage):
-        module.get_submodule(
-            "model.sole_model.model.func.layer1_convnet.conv.edge_mlp"
-        ).register_forward_pre_hook(check)
-
-    return LambdaCallback(setup=install)
-
-
 def test_a_pass_that_runs_out_of_memory_is_redone_in_smaller_ones(path):
     ours = accumulated(path, module_config(), [failing_above(200)], settings={"max_atoms": 100})
     assert_same(outcome(ours), outcome(large(path)))
@@ -182,6 +179,18 @@ def test_a_skipped_window_moves_neither_the_weights_nor_their_average(frames):
     kept = Loader([batches_of(frames, BATCH * K)[i] for i in (0, 2)])
     reference = train(kept, None, config, max_epochs=1)
     assert_same(outcome(ours), outcome(reference), lambda step, name: step == 2 and "loss_step" in name)
+
+
+class HandingBack(EMALightningModule):
+    """As with `compile_mode: compile`, which takes minutes to try."""
+
+    def forward(self, inputs):
+        return (inputs if AtomicDataDict.num_frames(inputs) > 1 else {}) | super().forward(inputs)
+
+
+def test_a_model_may_hand_the_labels_back(path):
+    ours = accumulated(path, module_config(_target_=f"{__name__}.HandingBack"), settings={"max_atoms": 24})
+    assert_same(outcome(ours), outcome(large(path)))
 
 
 class OwnStep(EMALightningModule):

@@ -3,7 +3,7 @@
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
 from torch.utils.data import DataLoader
 
 from accum.lightning import Accumulate
@@ -16,6 +16,7 @@ LOADERS = {
     "shuffled": lambda size: DataLoader(ROWS, size, shuffle=True),
     "own generator": lambda size: DataLoader(ROWS, size, True, generator=torch.Generator().manual_seed(1)),
     "workers": lambda size: DataLoader(ROWS, size, shuffle=True, num_workers=1),
+    "lasting workers": lambda size: DataLoader(ROWS, size, True, num_workers=1, persistent_workers=True),
 }
 
 
@@ -70,8 +71,9 @@ def test_after_an_exception_no_batch_is_lost_or_repeated():
     assert sorted(torch.cat(seen).tolist()) == sorted(ROWS.tolist())
 
 
-def test_the_loader_is_handed_back():
-    loader = LOADERS["shuffled"](3)
-    sampler = loader.batch_sampler
-    lightning.Trainer(**QUIET, max_epochs=1, callbacks=Accumulate()).fit(Net(), loader)
-    assert loader.batch_sampler is sampler
+def test_the_loader_keeps_its_sampler_and_is_handed_back():
+    loader, seen = LOADERS["shuffled"](3), []
+    before = dict(vars(loader))
+    looking = LambdaCallback(on_train_batch_end=lambda *_: seen.append(loader.batch_sampler))
+    lightning.Trainer(**QUIET, max_epochs=1, callbacks=[Accumulate(), looking]).fit(Net(), loader)
+    assert set(seen) == {before["batch_sampler"]} and vars(loader) == before

@@ -95,23 +95,30 @@ def as_on_ranks(frames):
     return torch.utils.data.DistributedSampler(frames, 1, 0, seed=123)
 
 
-@pytest.mark.parametrize("job", ["nequip, default", "nequip, means", "allegro, no means"])
-def test_nequip_trains_as_one_process_does_on_both_ranks_frames(job, folder):
+def assert_as_one_process(job, folder, outcomes):
     config = potentials.module_config(*job.split(", "))
     reference = potentials.train(
         folder / "frames.extxyz", 2 * potentials.BATCH * potentials.K, config, order=as_on_ranks
     )
-    first, second = results(folder, job)
+    first, second = outcomes
     for ours in (first, second):  # a step's other metrics are of each rank's own frames, as ever
         potentials.assert_same(ours, potentials.outcome(reference), lambda _, name: "metric_step" not in name)
     assert torch.equal(first["moved"], second["moved"])
+    return reference
+
+
+@pytest.mark.parametrize("job", ["nequip, default", "nequip, means", "nequip, no means", "allegro, no means"])
+def test_nequip_trains_as_one_process_does_on_both_ranks_frames(job, folder):
+    reference = assert_as_one_process(job, folder, outcomes := results(folder, job))
     if job == "nequip, means":  # from the second epoch on, each piece runs once
-        ours = sum(sum(each["passes"]) for each in (first, second))
+        ours = sum(sum(each["passes"]) for each in outcomes)
         assert ours < 1.5 * sum(reference.record.passes[True])
 
 
 def test_on_a_device_that_is_not_the_cpu(tmp_path):
-    launch.run([*launch.launcher("torch", 2), "-m", "lightning_trainer.pretend_worker"], tmp_path)
+    path = potentials.write_frames(tmp_path / "frames.extxyz")
+    launch.run([*launch.launcher("torch", 2), "-m", "lightning_trainer.pretend_worker", path], tmp_path)
+    assert_as_one_process("allegro, no means", tmp_path, results(tmp_path, "allegro"))
     both = [torch.cat(pair) for pair in zip(shard(0), shard(1), strict=True)]
     for job, plain in (("loss", "loss"), ("terms", "their sum")):
         for weights in results(tmp_path, job):
