@@ -135,7 +135,8 @@ class Passes:
         with ExitStack() as undo:  # a trial must not be what NequIP traces and compiles
             for each in self._module.model.values():
                 if each.is_compile_graph_model:
-                    undo.enter_context(patch.object(each, "forward", super(type(each), each).forward))
+                    eager: Any = super(type(each), each)
+                    undo.enter_context(patch.object(each, "forward", eager.forward))
             outputs = self.predictions(model(sample)).values()
         if self._module.training and (roots := [value.sum() for value in outputs if value.requires_grad]):
             trained = [param for param in self._module.parameters() if param.requires_grad]
