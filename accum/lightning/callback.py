@@ -41,7 +41,7 @@ class Accumulate(lightning.pytorch.Callback, pytorch_lightning.Callback):  # typ
         self._following = ExitStack()  # open from setup to teardown
         self._ranks = 1
         self._loaded: dict[str, Any] = {}  # from the checkpoint that this fit resumes
-        self._final: saved.Share | None = None  # for a checkpoint that is saved after the fit
+        self._final: saved.RankState | None = None  # for a checkpoint that is saved after the fit
         self._first_batch = False
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:

@@ -13,7 +13,7 @@ from .. import ConfigError
 FORMAT = 2
 
 
-class Share(NamedTuple):
+class RankState(NamedTuple):
     """One rank's."""
 
     batches: int
@@ -30,7 +30,7 @@ class Share(NamedTuple):
     """Whether it holds a batch that Lightning has not finished."""
 
 
-def dump(share: Share, ranks: int, order: dict[str, Any]) -> dict[str, Any]:
+def dump(share: RankState, ranks: int, order: dict[str, Any]) -> dict[str, Any]:
     """Every rank's share of an open window, since only rank 0's checkpoint is written."""
     # On the CPU, or a rank that unpickles another's tensors would open that rank's device.
     shares = [move_data_to_device(share._asdict(), "cpu")]
@@ -40,7 +40,7 @@ def dump(share: Share, ranks: int, order: dict[str, Any]) -> dict[str, Any]:
     return {"format": FORMAT, "ranks": shares, "order": order}
 
 
-def parse(saved: Mapping[str, Any], rank: int, ranks: int) -> Share:
+def parse(saved: Mapping[str, Any], rank: int, ranks: int) -> RankState:
     """At a boundary one share serves all ranks."""
     number = saved.get("format", 1)
     if number > FORMAT:
@@ -49,7 +49,9 @@ def parse(saved: Mapping[str, Any], rank: int, ranks: int) -> Share:
             "Upgrade accum."
         )
     own = saved["ranks"][rank % len(saved["ranks"])]
-    share = Share(saved["batches"], own, [], equal=saved["batches"] > 0) if number == 1 else Share(**own)
+    share = (
+        RankState(saved["batches"], own, [], equal=saved["batches"] > 0) if number == 1 else RankState(**own)
+    )
     if share.batches and len(saved["ranks"]) != ranks:
         raise ConfigError(
             f"The checkpoint holds an open window of world size {len(saved['ranks'])}, but this is "

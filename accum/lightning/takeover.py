@@ -14,7 +14,7 @@ import torch.distributed
 
 from .. import Accumulator, ConfigError, Counters, UsageError
 from .checks import package_of
-from .saved import Share
+from .saved import RankState
 from .sizes import Sizes
 
 if TYPE_CHECKING:
@@ -93,16 +93,16 @@ class Takeover:
 
     # The window.
 
-    def share(self) -> Share:
+    def share(self) -> RankState:
         if not self._in_batch:
             self._follow_optimizer()  # so that the state fits the optimizer that is saved with it
         return self._share()
 
-    def _share(self) -> Share:
+    def _share(self) -> RankState:
         state, ahead = self.acc.state_dict(), self.batches > self._before
-        return Share(self.batches, state, list(self._sizes.seen), self._equal, list(self._held), ahead)
+        return RankState(self.batches, state, list(self._sizes.seen), self._equal, list(self._held), ahead)
 
-    def restore(self, share: Share) -> None:
+    def restore(self, share: RankState) -> None:
         if share.held and self._joiner is None:
             raise ConfigError(
                 "The checkpoint holds batches for NequIP's own training_step, and this module has another. "
@@ -113,7 +113,7 @@ class Takeover:
         self.batches, self._sizes.seen, self._equal = share.batches, list(share.sizes), share.equal
         self._before = share.batches
 
-    def release(self) -> Share:
+    def release(self) -> RankState:
         """Hand the optimizer back, and return the state that there was."""
         try:
             final = self._share()

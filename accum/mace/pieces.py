@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import logging
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,7 +13,7 @@ from mace.tools.torch_geometric import Batch, Data
 
 from ..backends import device_of
 from ..passes.executor import Executor
-from ..plan import passes
+from ..passes.frames import FramePasses, Frames, Graphs
 from . import layers
 
 log = logging.getLogger("accum")
@@ -26,17 +24,7 @@ Call = Callable[[Any, dict[str, Any]], dict[str, Any]]
 
 # What MACE's losses and metrics read from the model. Each has a row for every frame or for every atom.
 PREDICTIONS = ("energy", "forces", "virials", "stress", "dipole", "polarizability", "magforces")
-_EDGES_AN_ATOM = 10  # an atom's own tensors take about the memory of so many edges
-_FIRST_TRIAL = 16  # atoms
 _OF_EDGES = ("shifts", "unit_shifts")
-
-
-class Piece(NamedTuple):
-    """Consecutive frames of a batch. The counts also tell `backward_pieces` how many rows to expect."""
-
-    where: slice
-    frames: int
-    atoms: int
 
 
 class Passes:
@@ -45,87 +33,41 @@ class Passes:
     def __init__(
         self, model: Any, use: str, max_atoms: int | str | None, max_frames: float, readers: int
     ) -> None:
-        self._model, self._use, self._max_frames = bare(model), use, max_frames
-        self._executor = Executor(device_of(self._model), max_atoms, "--max_atoms", readers)
-        self._cuttable = layers.cuttable(self._model)
-        self._edges_of_an_atom = 0.0  # in the first batch
-        self._said: set[str] = set()
+        self._model, self._max_frames = bare(model), max_frames
+        executor = Executor(device_of(self._model), max_atoms, "--max_atoms", readers)
+        self._passes = FramePasses(executor, layers.cuttable(self._model), use, log.info)
+        self.finished = self._passes.finished
 
     def run(
         self,
         model: Any,
         batch: Batch,
         call: Call,
-        work: Callable[[Callable[[Piece], dict[str, Any]], list[Piece]], T],
+        work: Callable[[Callable[[Frames], dict[str, Any]], list[Frames]], T],
         undo: Callable[[], object] = lambda: None,
     ) -> T:
         """`work(forward, pieces)`, begun again after `undo()` if a piece does not fit.
 
         `model` may be a wrapper of the one that this was made for.
         """
-        executor, atoms = self._executor, batch.ptr.diff().cpu().numpy()
-        sizes = self._sizes(batch, atoms) if executor.limit.auto else atoms
-        groups = passes.cut(np.ones(len(atoms)), self._max_frames)
 
-        def forward(piece: Piece) -> dict[str, Any]:
-            inner = self._starting(float(sizes[piece.where].sum()), piece)
-            with layers.in_layers(self._model, inner) if inner < piece.atoms else nullcontext():
-                return call(model, frames_of(batch, piece.where).to_dict())
+        def forward(where: slice, inner: int | None) -> dict[str, Any]:
+            with layers.in_layers(self._model, inner) if inner else nullcontext():
+                return call(model, frames_of(batch, where).to_dict())
 
-        def attempt() -> T:
-            cuts = [where for group in groups for where in executor.limit.cut(sizes, group)]
-            return work(forward, [Piece(at, at.stop - at.start, int(atoms[at].sum())) for at in cuts])
+        def trial(where: slice, count: int | None) -> tuple[int, int]:
+            sample = _part_of_a_frame(frames_of(batch, where), count) if count else frames_of(batch, where)
+            outputs = call(self._model, sample.to_dict()).values()
+            if roots := [output.sum() for output in outputs if output is not None and output.requires_grad]:
+                trained = [param for param in self._model.parameters() if param.requires_grad]
+                torch.autograd.grad(roots, trained, allow_unused=True)
+            return sample.num_nodes, sample.num_edges
 
+        graphs = Graphs(
+            batch.ptr.diff().cpu().numpy(), np.diff(batch.__slices__["edge_index"]), forward, trial
+        )
         with electrostatics(self._model, is_periodic(batch)):
-            needed = max(sizes[group].sum() for group in groups)
-            executor.size_up(partial(self._trial, batch, atoms, sizes, call), _FIRST_TRIAL, needed)
-            self._say("limit", f"{self._use} with {executor.describe('atoms')}")
-            return executor.run(attempt, undo)
-
-    def finished(self) -> None:
-        """No piece is to blame for a lack of memory from here on."""
-        self._executor.finished()
-
-    def _sizes(self, batch: Batch, atoms: Any) -> Any:
-        """Memory follows edges, so "auto" counts in atoms with as many edges as those of the first batch."""
-        edges = np.diff(batch.__slices__["edge_index"]) + _EDGES_AN_ATOM * atoms
-        self._edges_of_an_atom = self._edges_of_an_atom or edges.sum() / atoms.sum()
-        return edges / self._edges_of_an_atom
-
-    def _starting(self, size: float, piece: Piece) -> int:
-        """How many of the piece's atoms run at a time."""
-        limit, inner, least = self._executor.limit, piece.atoms, ""
-        if piece.frames == 1 and self._cuttable and size > limit.fits:
-            inner = max(math.floor(limit.best * piece.atoms / size), 1)
-            self._say("cut", f"a frame of {piece.atoms} atoms runs its layers on {inner} at a time")
-        if piece.frames == 1 and (inner == 1 or not self._cuttable):
-            how = "even with its layers in pieces" if self._cuttable else "and this model cannot be cut"
-            least = (
-                f"One frame of {piece.atoms} atoms does not fit in memory, {how}. Use a smaller model or "
-                "--r_max, or a device with more memory."
-            )
-        self._executor.starting(size * inner / piece.atoms, least)
-        return inner
-
-    def _trial(self, batch: Batch, atoms: Any, sizes: Any, call: Call, most: float) -> float:
-        largest = int(sizes.argmax())
-        where = next(at for at in passes.cut(sizes, most) if largest < at.stop)
-        sample = frames_of(batch, where)
-        if sizes[where].sum() > most:
-            count = max(math.floor(atoms[largest] * most / sizes[largest]), _FIRST_TRIAL)
-            sample = _part_of_a_frame(sample, count) if count < atoms[largest] else sample
-        size = (sample.num_edges + _EDGES_AN_ATOM * sample.num_nodes) / self._edges_of_an_atom
-        self._executor.starting(size)
-        outputs = call(self._model, sample.to_dict()).values()
-        if roots := [output.sum() for output in outputs if output is not None and output.requires_grad]:
-            trained = [param for param in self._model.parameters() if param.requires_grad]
-            torch.autograd.grad(roots, trained, allow_unused=True)
-        return size
-
-    def _say(self, topic: str, text: str) -> None:
-        if topic not in self._said:
-            self._said.add(topic)
-            log.info("accum: %s.", text)
+            return self._passes.run(graphs, work, undo, self._max_frames)
 
 
 def frames_of(batch: Batch, where: slice | list[int]) -> Batch:

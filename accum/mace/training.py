@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from .. import Accumulator, NonFiniteError, Update
+from ..passes.frames import Frames
 from . import dealing, losses, pieces
 from .order import Order
-from .pieces import PREDICTIONS, Passes, Piece
+from .pieces import PREDICTIONS, Passes
 from .team import Team
 
 
@@ -79,7 +80,7 @@ class Updater:
         else:
             batch_loss, periodic, weight = losses.of_batch(loss_fn, batch), False, batch.num_graphs
 
-        def work(forward: Callable[[Piece], Any], parts: list[Piece]) -> tuple[Any, Any]:
+        def work(forward: Callable[[Frames], Any], parts: list[Frames]) -> tuple[Any, Any]:
             with self.acc.micro_step() as step:
                 loss = step.backward_pieces(forward, parts, batch_loss, weight)
                 passes.finished()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .. import ConfigError
+from ..passes.frames import Frames
 from . import internals, pieces
 from .order import Order
 from .pieces import Passes
@@ -21,10 +22,10 @@ _TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4}
 class _Counted(Passes):
     """Notes the pieces of the last batch."""
 
-    parts: list[pieces.Piece]
+    parts: list[Frames]
 
     def run(self, model: Any, batch: Any, call: Any, work: Any, undo: Any = lambda: None) -> Any:
-        def noting(forward: Any, parts: list[pieces.Piece]) -> Any:
+        def noting(forward: Any, parts: list[Frames]) -> Any:
             self.parts = parts
             return work(forward, parts)
 

@@ -8,8 +8,9 @@ from functools import partial
 from typing import Any
 from unittest.mock import patch
 
+from ..passes.frames import Frames
 from .batches import Batch, Data, detached, joined
-from .passes import Model, Passes, Piece
+from .passes import Model, Passes
 
 
 class Evaluation:
@@ -24,7 +25,7 @@ class Evaluation:
     def _forward(self, stock: Model, data: Data) -> Data:
         passes, batch = self._passes, Batch([data])
 
-        def work(forward: Callable[[Piece], Data], pieces: list[Piece]) -> Data:
+        def work(forward: Callable[[Frames], Data], pieces: list[Frames]) -> Data:
             if len(pieces) == 1:
                 return forward(pieces[0])
             return passes.output(batch, joined([detached(passes.predictions(forward(p))) for p in pieces]))

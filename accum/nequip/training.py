@@ -12,9 +12,10 @@ import torch
 from nequip.train import EMALightningModule
 from nequip.train.callbacks import SoftAdapt
 
+from ..passes.frames import Frames
 from .batches import Batch, Data, detached, joined
 from .loss import Loss, make_sums_floats
-from .passes import Passes, Piece
+from .passes import Passes
 
 
 class Training:
@@ -49,10 +50,10 @@ class Training:
             latest.update(detached(predictions))  # the last call has the true ones
             return loss(passes.output(batch, predictions))
 
-        def work(forward: Callable[[Piece], Data], pieces: list[Piece]) -> Any:
+        def work(forward: Callable[[Frames], Data], pieces: list[Frames]) -> Any:
             parts: list[Data] = []
 
-            def predict(piece: Piece) -> Data:
+            def predict(piece: Frames) -> Data:
                 predictions = passes.predictions(forward(piece))
                 if loss.waits:
                     parts.append(detached(predictions))

@@ -32,6 +32,7 @@ class Executor:
         self._device, self._setting, self._readers = device, setting, readers
         self._running: tuple[float, str] | None = None
         self._heap: Heap | None = None
+        self._untended = 0.0  # the sizes of the passes since the heap was last looked at
         # For each kind of pass: the largest item, and the largest pass, that its trials stand for.
         self._covered: dict[Hashable, tuple[float, float]] = {}
 
@@ -86,8 +87,9 @@ class Executor:
         If it cannot be made smaller, `least` is the message for that.
         """
         self._running = size, least
-        if not self.limit.off:
-            self._heap = self._heap or Heap()
+        self._untended += size
+        if self._untended >= self.limit.fits / 2:  # passes far below the limit would only be slowed by it
+            self._heap, self._untended = self._heap or Heap(), 0.0
             self._heap.between_passes()
 
     def finished(self) -> None:
