@@ -65,7 +65,7 @@ INPUT = {
         "validation_data": {"systems": ["../valid"], "batch_size": 32},
         "numb_steps": 2400,
         "acc_freq": 16,
-        "accum": {"pack": True, "max_atoms": "auto", "noise_scale": True},
+        "accum": {"pack": True, "noise_scale": True},
         "gradient_max_norm": 5.0,
         "seed": 1,
         "disp_freq": 240,

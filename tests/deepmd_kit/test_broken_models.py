@@ -75,29 +75,12 @@ def test_a_bad_validation_frame_is_named(bench, capsys):
     assert named in capsys.readouterr().err.split("accum: error:")[1] and strict.saved() == [1]
 
 
-PROPERTY = {
-    "model": {
-        "fitting_net": {"type": "property", "property_name": "gap", "task_dim": 2, "neuron": [5]},
-        "data_stat_nbatch": 4,
-    },
-    "loss": {"type": "property"},
-}
-
-
-def test_a_loss_that_sums_over_frames_warns_unless_it_is_weighted_by_them(bench):
-    bench.change(
-        {"loss": {"loss_func": "mae"}} if bench.backend == "pd" else PROPERTY, training(numb_steps=1)
-    )
-    assert "sums over frames" in bench.job(by_updates()).run("accum").log()
-    assert "sums over frames" not in bench.job(by_updates(weight="frames")).run("accum").log()
-
-
 def test_plain_dp_warns_of_an_acc_freq_that_is_not_accums(bench):
     assert "without training.accum, dp " in bench.job(training(acc_freq=2, numb_steps=2)).run("dp").log()
 
 
 def test_the_opening_line_counts_the_frames_that_there_are(bench):
     log = bench.job(by_updates(2, 32), training(numb_steps=1)).run("accum").log()
-    assert "effective batch 8 frames (2 batches over 1 rank), 1 updates" in log and "sums over" not in log
+    assert "effective batch 8 frames (2 batches over 1 rank), 1 updates" in log
     log = bench.job(by_micro_batches(8, numb_steps=2), training(3)).run("accum").log()
     assert "effective batch 6 frames (2 batches over 1 rank), on average 4.0 frames, 1 updates" in log

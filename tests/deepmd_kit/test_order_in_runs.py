@@ -150,7 +150,11 @@ def test_tasks_come_as_often_as_model_prob_and_num_epoch_dict_say(bench, monkeyp
             return config
 
         tasks = []
-        monkeypatch.setattr(Loop, "train", lambda self, span, window, _: tasks.extend(b.task for b in window))
+
+        def note(self, span, hand, _):
+            tasks.extend(batch.task for batch in hand.batches for _ in range(batch.merged))
+
+        monkeypatch.setattr(Loop, "train", note)
         bench.job(by_updates(50), training(disp_training=False), transform=transform).run("accum")
         return len(tasks), tasks.count("one") / len(tasks)
 

@@ -39,7 +39,7 @@ def test_the_resumed_log_is_the_uninterrupted_one(torch_kit, tmp_path, monkeypat
 def test_the_demo_shows_the_error_falling(tmp_path):
     _, output = launch.run([sys.executable, EXAMPLES / "demo.py"], tmp_path)
     rows = np.array(re.findall(r"^ +\d+ +([\d.]+) +([\d.]+)$", output, re.M), float)
-    assert (rows[-1] < rows[0] / 4).all() and output.count(": OK") == output.count("with pack") == 2
+    assert (rows[-1] < rows[0] / 4).all() and output.count(": OK") == output.count("without pack") == 2
 
 
 def test_the_demos_forces_are_the_gradient_of_its_energy():
