@@ -10,7 +10,19 @@ import launch
 import numpy as np
 import pytest
 from deepmd_kit import systems
-from deepmd_kit.jobs import DPA1, Bench, by_micro_batches, by_updates, descriptor, multi_task, training
+from deepmd_kit.jobs import (
+    DPA1,
+    DPA2,
+    DPA3,
+    SE_A,
+    Bench,
+    by_micro_batches,
+    by_updates,
+    descriptor,
+    merged,
+    multi_task,
+    training,
+)
 
 from accum.deepmd.run.loop import Loop
 
@@ -44,6 +56,22 @@ def test_frames_of_mixed_size_in_pieces(bench):
     stock = bench.stock()
     bench.accum(training(accum={"max_atoms": 6})).assert_matches(stock)
     bench.accum(by_updates(weight="frames")).assert_matches(stock)
+
+
+SMOOTH = merged(DPA3, {"repflow": {"nlayers": 3, "smooth_edge_update": True}})
+KINDS = {"se_e2_a": SE_A, "dpa1": DPA1, "dpa2": DPA2, "dpa3": SMOOTH}
+
+
+@pytest.mark.parametrize(  # this version's own trainer cannot build DPA-3 on Paddle
+    ("backend", "name"), [(b, name) for b in ("pt", "pd") for name in KINDS if (b, name) != ("pd", "dpa3")]
+)
+def test_frames_that_are_cut_and_joined(backend, name, tmp_path):
+    bench, kind = Bench(backend, tmp_path), KINDS[name]
+    bench.change(descriptor(kind), training(validation_data={"systems": bench.data, "batch_size": 4}))
+    stock, cut = bench.stock(), bench.accum(training(accum={"max_atoms": 4}))
+    cut.assert_matches(stock)
+    assert "cannot be cut" not in cut.log() and cut.journal("micro_steps")[-1] >= 16
+    bench.accum(by_updates(pack=True)).assert_matches(stock)
 
 
 def test_two_tasks_stop_and_resume(bench, monkeypatch):
