@@ -26,5 +26,6 @@ if __name__ == "__main__":
                 run(accum_mace, f"{name}-accum", arguments(data, **{**flags, **OURS[name]})),
                 run(stock, f"{name}-stock", arguments(data, **flags)),
             ]
+            del results[name][1].records[0]  # each of MACE's ranks logs the first validation
     torch.save(results, f"rank{os.environ['RANK']}.pt")
     torch.distributed.destroy_process_group()
