@@ -3,7 +3,8 @@
 python benchmarks/large_frame.py mace|dpa3|dpa3-dynamic DATA    # DATA holds data_0 of DeePMD-kit's water
 
 Each run is the trainer's own command, in a process of its own on one thread. Memory is the process's peak
-above what it held when its optimizer was made. Time is the CPU time of its last update.
+above what it held when its optimizer was made. Time is the CPU time of its last update. With --device cuda,
+they are the peak of the GPU's allocator, and the time on the clock.
 """
 
 from __future__ import annotations
@@ -61,7 +62,7 @@ def for_mace(frame: dict, folder: Path, updates: int, max_atoms: str | None, _: 
     ase.io.write(folder / "train.xyz", [atoms] * updates)
     ase.io.write(folder / "valid.xyz", atoms[:: len(atoms) // 8])
     command = ["accum", "mace", f"--max_atoms={max_atoms}"] if max_atoms else ["mace.cli.run_train"]
-    return [*command, *MACE.split()]
+    return [*command, *MACE.split(), f"--device={os.environ['DEVICE']}"]
 
 
 def for_dpa3(frame: dict, folder: Path, updates: int, max_atoms: str | None, model: str) -> list[str]:
@@ -100,19 +101,26 @@ def watch(updates: int, module: str, *arguments: str) -> None:
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
     times, held, make = [], [], torch.optim.Optimizer.__init__
+    on_gpu = os.environ["DEVICE"] == "cuda"
+
+    def now() -> float:
+        if on_gpu:
+            torch.cuda.synchronize()
+        return time.perf_counter() if on_gpu else time.process_time()
 
     def made(*args: object) -> None:
         make(*args)
         ctypes.CDLL(None).malloc_trim(0)
-        held.append(psutil.Process().memory_info().rss)
-        times[:] = [time.process_time()]
+        held.append(torch.cuda.memory_allocated() if on_gpu else psutil.Process().memory_info().rss)
+        times[:] = [now()]
 
     def stepped(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        times.append(time.process_time())
+        times.append(now())
         if len(times) > updates:
-            added = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - held[0]
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+            added = (torch.cuda.max_memory_allocated() if on_gpu else peak) - held[0]
             weights = torch.cat(
-                [p.detach().ravel() for group in optimizer.param_groups for p in group["params"]]
+                [p.detach().cpu().ravel() for group in optimizer.param_groups for p in group["params"]]
             )
             np.savez("result.npz", added=added / 1e6, seconds=times[-1] - times[-2], weights=weights)
             os._exit(0)
@@ -148,7 +156,9 @@ def main() -> None:
     parser.add_argument("--both", type=int, choices=sizes, default=384, help="atoms, for both trainers")
     parser.add_argument("--large", type=int, choices=sizes, default=3072, help="atoms, for accum alone")
     parser.add_argument("--updates", type=int, default=3, help="TorchScript optimises during the first two")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     args = parser.parse_args()
+    os.environ["DEVICE"] = args.device  # which DeePMD-kit reads
     print("| Run | Atoms | Added, MB | MB an atom | Update, s | ms an atom | Memory | Time | Weights |")
     print("| --- " * 9 + "|")
     runs = [(args.both, args.updates, limit) for limit in (None, *args.max_atoms) if args.both]
@@ -162,7 +172,7 @@ def main() -> None:
             versus = f"1/{stock['added'] / added:.1f} | {seconds / stock['seconds']:.2f} | "
             versus += f"{np.abs(found['weights'] - stock['weights']).max():.0e}"
         name = f"`max_atoms` {limit}" if limit else "The trainer alone"
-        figures = f"{added:.0f} | {added / atoms:.2f} | {seconds:.1f} | {1000 * seconds / atoms:.1f}"
+        figures = f"{added:.0f} | {added / atoms:.2f} | {seconds:.2f} | {1000 * seconds / atoms:.2f}"
         print(f"| {name} | {atoms} | {figures} | {versus} |", flush=True)
 
 

@@ -7,6 +7,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import kits
 import launch
 import pytest
+import substances
 from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("problems")
@@ -41,6 +42,12 @@ def torch_kit():
 @pytest.fixture
 def paddle_kit():
     return _kit("paddle")
+
+
+@pytest.fixture(scope="session")
+def generated(tmp_path_factory):
+    """A folder with water/ and molecules/."""
+    return substances.write(tmp_path_factory.mktemp("generated"))
 
 
 @pytest.fixture

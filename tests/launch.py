@@ -10,6 +10,8 @@ from pathlib import Path
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
+# Where the trainers run. DeePMD-kit reads the same variable, and would otherwise take any GPU.
+DEVICE = os.environ.setdefault("DEVICE", "cpu")
 
 
 def environment(**extra):

@@ -1,4 +1,4 @@
-"""One recipe on real data gives one result on 1, 2 and 3 ranks, with any workers and through restarts."""
+"""One recipe on mixed sizes gives one result on 1, 2 and 3 ranks, with any workers and through restarts."""
 
 import functools
 import json
@@ -9,6 +9,7 @@ from unittest import mock
 import launch
 import numpy as np
 import pytest
+import substances
 
 from .jobs import Bench, Job, by_updates, merged, multi_task, training
 
@@ -20,9 +21,9 @@ END, STOP = 6, 4  # the ranks' worker sends SIGTERM in the window that ends at 4
 class Recipes:
     """The inputs of one backend, and their runs on one rank."""
 
-    def __init__(self, backend, folder, shared):
-        self.backend, self.folder, self.data = backend, folder, shared / "data" / "combustion"
-        config = json.loads((shared / "inputs" / "combustion.json").read_text())
+    def __init__(self, backend, folder, generated):
+        self.backend, self.folder, self.data = backend, folder, generated / "molecules"
+        config = substances.molecules_input(self.data)
         data = {"systems": str(self.data), "batch_size": "auto:16", "sys_probs": [0.4, 0.3, 0.3]}
         keys = {"numb_steps": END, "save_freq": STOP, "disp_freq": 2, "acc_freq": 1}
         self.config = merged(
@@ -42,8 +43,8 @@ class Recipes:
 
     def eight_frames(self):
         """Stock's run at batch 8, and the job for two ranks."""
-        bench, source = Bench(self.backend, self.folder / "eight"), self.data / "C1H4O2"
-        system = bench.folder / "real"
+        bench, source = Bench(self.backend, self.folder / "eight"), self.data / "CH4O2"
+        system = bench.folder / "first"
         (system / "set.000").mkdir(parents=True)
         for path in source.glob("*.raw"):
             (system / path.name).write_bytes(path.read_bytes())
@@ -58,13 +59,13 @@ class Recipes:
 
 
 @pytest.fixture(scope="module")
-def recipes(shared, tmp_path_factory):
+def recipes(generated, tmp_path_factory):
     from deepmd.pd.utils import env as _pd  # noqa: F401 - stock reads the environment once
     from deepmd.pt.utils import env as _pt  # noqa: F401
     from deepmd.pt_expt.utils import env as _pt_expt  # noqa: F401
 
     with mock.patch.dict(os.environ, SAMPLER_RECORD="1"):
-        yield functools.cache(lambda backend: Recipes(backend, tmp_path_factory.mktemp(backend), shared))
+        yield functools.cache(lambda backend: Recipes(backend, tmp_path_factory.mktemp(backend), generated))
 
 
 @pytest.fixture(scope="module")

@@ -160,7 +160,7 @@ def failing_above(edges):
 
 
 def flat(tensors):
-    return torch.cat([tensor.detach().flatten() for tensor in tensors])
+    return torch.cat([tensor.detach().cpu().flatten() for tensor in tensors])
 
 
 def train(data, batch_size, config, callbacks=(), ckpt_path=None, order=None, **flags):

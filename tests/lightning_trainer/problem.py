@@ -5,6 +5,7 @@ import signal
 from pathlib import Path
 from unittest import mock
 
+import launch
 import lightning
 import torch
 from lightning.pytorch.plugins.environments import SLURMEnvironment
@@ -14,7 +15,7 @@ from accum.lightning import Accumulate
 K = 4
 SIZES = (3, 1, 5, 2, 4, 4, 1, 6, 2, 5)  # two windows, and a remainder of two batches
 QUIET = {
-    "accelerator": "cpu",
+    "accelerator": launch.DEVICE,
     "logger": False,
     "enable_checkpointing": False,
     "enable_progress_bar": False,

@@ -1,5 +1,4 @@
 import importlib.util
-import os
 import sys
 from pathlib import Path
 
@@ -13,20 +12,11 @@ if not importlib.util.find_spec("mace") and Path(sys.prefix).name != ".venv-mace
 
 
 @pytest.fixture(scope="session")
-def real_data():
-    folder = Path(__file__).parents[3] / "shared" / "data"
-    if not (folder / "water").is_dir():
-        assert not os.environ.get("CI"), f"CI needs the real data in {folder}"
-        pytest.skip("the real data (../shared/data) is absent")
-    return folder
-
-
-@pytest.fixture(scope="session")
-def data(real_data, tmp_path_factory):
+def data(generated, tmp_path_factory):
     """A folder with train.xyz, other.xyz and valid.xyz."""
     from . import frames
 
-    return frames.write_sets(real_data, tmp_path_factory.mktemp("frames"))
+    return frames.write_sets(generated, tmp_path_factory.mktemp("frames"))
 
 
 @pytest.fixture(scope="session")

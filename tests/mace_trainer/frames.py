@@ -1,4 +1,4 @@
-"""Molecules mixed with periodic water, as extxyz. Labels that the real data lacks are random."""
+"""Molecules mixed with periodic water, as extxyz. Labels that the generated systems lack are random."""
 
 import ase
 import ase.io
@@ -29,7 +29,7 @@ def write_sets(source, folder):
     rng = np.random.default_rng(0)
     for name, molecules, water in (("train", range(4), [0, 1]), ("other", [4, 5], [2]), ("valid", [6], [3])):
         frames = [
-            a for system in sorted((source / "combustion").iterdir()) for a in read(system, molecules, rng)
+            a for system in sorted((source / "molecules").iterdir()) for a in read(system, molecules, rng)
         ]
         frames += read(source / "water" / "data_0", water, rng)
         ase.io.write(folder / f"{name}.xyz", frames)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from unittest.mock import patch
 
+import launch
 import mace.cli.run_train
 import pytest
 import torch
@@ -19,6 +20,7 @@ from accum.mace.command import main as accum_mace
 MODELS = (modules.MACE, modules.AtomicDipolesMACE, modules.AtomicDielectricMACE, modules.EnergyDipolesMACE)
 TINY = {
     "name": "tiny",
+    "device": launch.DEVICE,
     "r_max": 2.5,
     "hidden_irreps": "4x0e",
     "MLP_irreps": "4x0e",
@@ -53,7 +55,7 @@ class Run:
 
 
 def flat(tensors):
-    return torch.cat([tensor.detach().flatten() for tensor in tensors])
+    return torch.cat([tensor.detach().cpu().flatten() for tensor in tensors])
 
 
 def stock(argv):

@@ -18,8 +18,8 @@ from .runs import accum_mace, arguments, assert_same, run, stock
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap is Linux's")
 @pytest.mark.parametrize(("count", "copies"), [(6, 1), (1, 6)], ids=["a batch", "one frame"])
-def test_by_default_a_run_keeps_below_a_cap_that_stock_exceeds(count, copies, real_data, tmp_path):
-    water = frames.read(real_data / "water" / "data_0", range(count), np.random.default_rng(0))
+def test_by_default_a_run_keeps_below_a_cap_that_stock_exceeds(count, copies, generated, tmp_path):
+    water = frames.read(generated / "water" / "data_0", range(count), np.random.default_rng(0))
     water = [atoms.repeat((copies, 1, 1)) for atoms in water]
     ase.io.write(tmp_path / "train.xyz", water)
     ase.io.write(tmp_path / "valid.xyz", water[:1])
@@ -34,10 +34,10 @@ def test_by_default_a_run_keeps_below_a_cap_that_stock_exceeds(count, copies, re
     assert_same(ours, run(stock, tmp_path / "free", argv))
 
 
-def test_the_benchmark_runs_and_memory_is_bounded(real_data, tmp_path):
+def test_the_benchmark_runs_and_memory_is_bounded(generated, tmp_path):
     script = launch.ROOT / "benchmarks" / "mace_memory.py"
     small = ["--hidden_irreps=4x0e", "--r_max=3", "--epochs=2"]
-    _, table = launch.run([sys.executable, script, real_data / "water", *small], tmp_path)
+    _, table = launch.run([sys.executable, script, generated / "water", *small], tmp_path)
     one, whole, ours, _ = (int(row.split("|")[2]) for row in table.splitlines()[2:])
     assert whole - one > 200 and ours - one < (whole - one) / 8
 
