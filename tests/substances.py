@@ -76,7 +76,8 @@ def _input(elements, sel, smooth, cutoff, **training):
         },
         "learning_rate": {"type": "exp", "start_lr": 0.003, "stop_lr": 1e-5, "decay_steps": 8},
         "loss": {"start_pref_e": 0.02, "limit_pref_e": 1, "start_pref_f": 1000, "limit_pref_f": 1},
-        "training": {"numb_steps": 202, "acc_freq": 4, "seed": 10, "disp_freq": 50, "save_freq": 100} | training,
+        "training": {"numb_steps": 202, "acc_freq": 4, "seed": 10, "disp_freq": 50, "save_freq": 100}
+        | training,
     }
 
 

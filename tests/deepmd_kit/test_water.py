@@ -1,12 +1,12 @@
-"""Real data: the main job, from each kind of installation, and memory."""
+"""Water: the main job, from each kind of installation, and memory."""
 
-import json
 import sys
 from pathlib import Path
 
 import launch
 import numpy as np
 import pytest
+import substances
 
 from . import systems
 from .jobs import Job, call, load, merged, only, training
@@ -16,19 +16,22 @@ SCRIPTS = Path(sys.executable).parent
 FAST_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**31)}
 
 
-def water(shared):
-    text = (shared / "inputs" / "water.json").read_text()
-    return json.loads(text.replace("../data", str(shared / "data")))
+def force_error(job, model, system):
+    """That of `dp test`, as a share of what a prediction of zero scores."""
+    command = [SCRIPTS / "dp", f"--{job.backend}", "test", "-m", model, "-s", system, "-n", 4]
+    line = next(line for line in launch.run(command, job.folder)[1].splitlines() if "Force  RMSE" in line)
+    return float(line.split(":")[-1].split()[0]) / np.load(system / "set.000/force.npy")[:4].std()
 
 
 @pytest.mark.parametrize(
     ("backend", "ranks", "source"), [("pd", 2, None), ("pd", 1, "git"), ("pt", 1, "wheel"), ("pt", 2, None)]
 )
 def test_water_trains_and_stock_accepts_the_result(
-    shared, install, workers, backend, ranks, source, tmp_path
+    generated, install, workers, backend, ranks, source, tmp_path
 ):
     workers(None)
-    job, script, env = Job(backend, tmp_path / "run", water(shared)), SCRIPTS / "accum", dict(FAST_MALLOC)
+    job = Job(backend, tmp_path / "run", substances.water_input(generated / "water"))
+    script, env = SCRIPTS / "accum", dict(FAST_MALLOC)
     if source:
         env["PYTHONPATH"] = str(site := install(source))
         script = site / "bin" / "accum"
@@ -43,19 +46,23 @@ def test_water_trains_and_stock_accepts_the_result(
     assert load(job.checkpoint())["accum"]["state"]["counters"]["updates"] == 51
     dp, frozen = [SCRIPTS / "dp", f"--{backend}"], "frozen.json" if backend == "pd" else "frozen.pth"
     launch.run([*dp, "freeze", "-o", frozen], job.folder)
-    _, output = launch.run(
-        [*dp, "test", "-m", frozen, "-s", shared / "data/water/data_3", "-n", 2], job.folder
-    )
-    error = float(
-        next(line for line in output.splitlines() if "Force  RMSE" in line).split(":")[-1].split()[0]
-    )
-    assert 0.3 < error < 1.0
+    error = force_error(job, frozen, generated / "water/data_3")
+    print(error)
+    assert error < 0.7
 
 
 @only("pt")
-def test_verify_on_molecules_of_mixed_size(shared, backend, tmp_path, capsys):
-    text = (shared / "inputs" / "combustion.json").read_text().replace("../data", str(shared / "data"))
-    job = Job(backend, tmp_path, json.loads(text))
+def test_real_water_is_learned(real_data, backend, tmp_path):
+    config = merged(substances.water_input(real_data / "water"), training(numb_steps=800, disp_freq=400))
+    job = Job(backend, tmp_path, merged(config, {"learning_rate": {"start_lr": 0.01, "stop_lr": 0.001}}))
+    error = force_error(job.run("accum"), job.checkpoint(), real_data / "water/data_3")
+    print(error)
+    assert error < 0.5
+
+
+@only("pt")
+def test_verify_on_molecules_of_mixed_size(generated, backend, tmp_path, capsys):
+    job = Job(backend, tmp_path, substances.molecules_input(generated / "molecules"))
     assert call("accum", backend, ["verify", "input.json", "--skip-neighbor-stat"], job.folder) == 0
     assert "OK" in capsys.readouterr().out
 
@@ -84,15 +91,14 @@ sys.exit(accum.cli.main())
 
 
 @only("pt", "pd")
-def test_16_frames_in_the_memory_of_one(shared, backend, tmp_path):
-    source = shared / "data" / "water" / "data_0"
+def test_16_frames_in_the_memory_of_one(generated, backend, tmp_path):
+    source = generated / "water" / "data_0"
     frames = {
         name: np.load(source / "set.000" / f"{name}.npy")[:16] for name in ("coord", "box", "energy", "force")
     }
     types = np.loadtxt(source / "type.raw", int)
-    base = merged(
-        water(shared), training(numb_steps=2, acc_freq=1, validation_data=None, gradient_max_norm=None)
-    )
+    base = substances.water_input(generated / "water")
+    base = merged(base, training(numb_steps=2, acc_freq=1, validation_data=None, gradient_max_norm=None))
     base = merged(base, {"model": {"type_map": ["A", "B"], "data_stat_nbatch": 1}})
 
     def run(name, command, batch_size, env=None, **keys):
