@@ -2,9 +2,10 @@
 
     python benchmarks/time_to_error.py DATA [--only solvent ...] [--length 1] [--device cuda --jobs 1]
 
-Each program trains each recipe of its grid for the same time, with a whole schedule. The even validation frames
-choose its best. That one is trained with three seeds, for that time and for half of it, and the odd frames give
-the errors that are reported. Finished runs are kept in --record, so that the same command goes on from them.
+Each program trains each recipe of its grid for the same time, with a whole schedule. The even validation
+frames choose its best. That one is trained with three seeds, for that time and for half of it, and the odd
+frames give the errors that are reported. Finished runs are kept in --record, and the same command goes on
+from them: delete it to measure anew.
 """
 
 from __future__ import annotations
@@ -87,7 +88,7 @@ def measure(runner: Runner, data: str, model: str, seconds: float) -> Outcome:
 def time_ratios(curves: dict[str, Any]) -> Any:
     """For each seed, the time in which accum reaches `dp`'s last error, over `dp`'s.
 
-    Error is taken as a power of time. The exponent is the mean of all the curves', as two points give a poor one.
+    Error is taken as a power of time, with the mean exponent of all the curves.
     """
     logs = {program: np.log(points) for program, points in curves.items()}
     longer, lower = np.mean([each[:, -1] - each[:, 0] for each in logs.values()], axis=(0, 1))

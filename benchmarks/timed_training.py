@@ -1,4 +1,4 @@
-"""One training by `dp` or by accum, in a process of its own: how long it took, and the error that it reached."""
+"""One training by `dp` or by accum, in a process of its own: its time, and the error that it reached."""
 
 from __future__ import annotations
 

@@ -181,6 +181,9 @@ class Device(Protocol):
     def peak(self) -> AbstractContextManager[Callable[[], int]]:
         """Gives a function for the most bytes held above those at the start. Only a GPU is asked."""
 
+    def most_held(self) -> int:
+        """The bytes of the allocator's mark, which `peak` may reset. Only a GPU is asked."""
+
     def noting_saved(self, saved: list[Saved]) -> AbstractContextManager[None]: ...
     def wait(self) -> None:
         """Until it has done what it was given."""

@@ -53,8 +53,8 @@ class Loop:
         self._progress, self._tensors = progress, tensors
         self._stopper = Stopper(team, self._give_up)
         self._updater = Updater(arguments, passes, order, team, self._weights_will_move)
-        self._journal = journal.Journal(folder.results, "update", arguments["max_grad_norm"])
-        self._journal.clipped, self._journal.applied = progress.clipped, progress.applied
+        self._executor, tally = passes.executor, journal.Tally(**progress.tally)
+        self._journal = journal.Journal(folder.results, "update", arguments["max_grad_norm"], tally)
         self._replay, self._saved_at = ExitStack(), time.monotonic()
         self._turns = self._validations = self._given_up = 0
         if not tensors:
@@ -154,6 +154,8 @@ class Loop:
         self._turns += 1
         if self._tensors and turn < progress.turn:
             return
+        if self._tensors or not turn:
+            self._journal.start()
         if self._tensors:
             self._catch_up(generator)
         else:
@@ -171,24 +173,26 @@ class Loop:
         self._at_boundary()
         for batch in self._order.epoch(self._progress.done, loader):
             yield batch
-            self._count()
+            self._count(batch)
             self._at_boundary()
         self._stopper.steady = False
 
     def _weights_will_move(self) -> None:
         self._stopper.steady = False
 
-    def _count(self) -> None:
+    def _count(self, batch: Any) -> None:
         progress, counters, update = self._progress, self._updater.acc.counters, self._updater.update
         assert update is not None
         progress.done, progress.counters = progress.done + 1, asdict(counters)
         self._journal.count(update)
-        if self._writes and (progress.done == self._order.updates or progress.done % _LINE_UPDATES == 0):
-            self._journal.path = self._folder.journal_path()
-            self._journal.write(
-                counters.updates, counters, update, None, run=self._folder.tag, epoch=progress.epoch
-            )
-        progress.clipped, progress.applied = self._journal.clipped, self._journal.applied
+        own = [0, 0] if self._order.idle else [batch.num_graphs, batch.num_nodes]
+        self._journal.add(*(own if self._team.size == 1 else self._team.total(own).tolist()))
+        if progress.done == self._order.updates or progress.done % _LINE_UPDATES == 0:
+            peak = max(self._team.gather(self._executor.peak()))
+            if self._writes:
+                self._journal.path = self._folder.journal_path()
+                more = {"run": self._folder.tag, "epoch": progress.epoch}
+                self._journal.write(counters.updates, counters, update, None, peak, **more)
 
     def _at_boundary(self) -> None:
         if number := self._stopper.vote():
@@ -206,6 +210,7 @@ class Loop:
             tensors = {name: part.state_dict() for name, part in parts.items() if part is not None}
             if "ema" in tensors:
                 tensors["ema"]["collected_params"] = None  # a copy of the weights from the last validation
+            self._progress.tally = asdict(self._journal.tally())
             self._folder.save(self._progress, tensors)
         self._saved_at = time.monotonic()
 

@@ -34,8 +34,8 @@ class Passes:
         self, model: Any, use: str, max_atoms: int | str | None, max_frames: float, readers: int
     ) -> None:
         self._model, self._max_frames = bare(model), max_frames
-        executor = Executor(device_of(self._model), max_atoms, "--max_atoms", readers)
-        self._passes = FramePasses(executor, layers.cuttable(self._model), use, log.info)
+        self.executor = Executor(device_of(self._model), max_atoms, "--max_atoms", readers)
+        self._passes = FramePasses(self.executor, layers.cuttable(self._model), use, log.info)
         self.finished = self._passes.finished
 
     def run(

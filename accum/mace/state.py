@@ -13,6 +13,7 @@ import torch
 
 from .. import ConfigError, Counters
 from ..runs import files
+from ..runs.journal import Tally
 
 FORMAT = 1
 _FREE = re.compile(
@@ -38,8 +39,7 @@ class Progress:
     losses: list[float] = field(default_factory=list)
     """Of every validation so far, head by head."""
     counters: dict[str, Any] = field(default_factory=lambda: asdict(Counters()))
-    clipped: int = 0
-    applied: int = 0
+    tally: dict[str, Any] = field(default_factory=lambda: asdict(Tally()))
     results: int = 0
     """The bytes of MACE's file of results."""
     frames: int = 0

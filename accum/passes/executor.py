@@ -13,7 +13,7 @@ from ..backends.base import Device
 from ..errors import AccumError, says_out_of_memory
 from ..plan import memory
 from ..plan.limit import Cost, Limit
-from .measuring import Heap, cost_of
+from .measuring import Heap, cost_of, most_held
 
 log = logging.getLogger("accum")
 
@@ -32,6 +32,7 @@ class Executor:
         self._device, self._setting, self._readers = device, setting, readers
         self._running: tuple[float, str] | None = None
         self._heap: Heap | None = None
+        self._peak = 0
         self._untended = 0.0  # the sizes of the passes since the heap was last looked at
         # For each kind of pass: the largest item, and the largest pass, that its trials stand for.
         self._covered: dict[Hashable, tuple[float, float]] = {}
@@ -69,7 +70,13 @@ class Executor:
         self._covered[kind] = max(item, largest), covered if needed <= covered else math.inf
 
     def _try(self, trial: Callable[[float], float], most: float) -> Cost:
+        self.peak()  # before the trial resets a GPU's mark
         return cost_of(self._device, partial(trial, min(most, self.limit.fits)))
+
+    def peak(self) -> int:
+        """The most bytes that this process has held where the model runs."""
+        self._peak = max(self._peak, most_held(self._device))
+        return self._peak
 
     def describe(self, unit: str) -> str:
         """The limit, for a run's opening line."""

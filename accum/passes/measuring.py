@@ -72,6 +72,15 @@ def peak(device: Device) -> AbstractContextManager[Callable[[], int]]:
     return _resident_peak() if device.on_host else device.peak()
 
 
+def most_held(device: Device) -> int:
+    """The most bytes that this process has held on it."""
+    if not device.on_host:
+        return device.most_held()
+    import resource  # which Windows lacks
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
+
+
 def cost_of(device: Device, small_pass: Callable[[], float]) -> Cost:
     """`small_pass` runs forward and backward, and returns its size."""
     saved: list[Saved] = []

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .. import ConfigError
 from . import journal
 
@@ -19,14 +21,31 @@ _JOURNAL_PANELS = {
     "grad_norm": "gradient norm before clipping",
     "clipped": "share of updates clipped",
     "noise_scale": "gradient noise scale",
+    "peak_memory": "peak memory (bytes)",
 }
+_AXES = {"frames": "frames", "time": "seconds", "updates": "updates"}
+"""For each choice of --x, the key in accum.jsonl."""
 
 
 class Run(NamedTuple):
     name: str
     columns: dict[str, Curve]
     """By the error's name or the key in accum.jsonl, the value at each position."""
-    unit: str | None
+    axes: dict[str, Curve]
+    """By the choice of --x, the place of each position. It lacks those that the run has not recorded."""
+
+
+def _axes(positions: list[int], records: list[dict[str, Any]]) -> dict[str, Curve]:
+    """A row of errors may lie between two records, or after the last, where the trainer went on alone."""
+    known, axes = [0, *(record["position"] for record in records)], {}
+    beyond = np.maximum(np.array(positions) - known[-1], 0)  # a trainer alone counts in updates
+    for axis, key in _AXES.items():
+        values = [0, *(record.get(key) for record in records)]
+        if None not in values and (axis == "updates" or (records and not beyond.any())):
+            axes[axis] = dict(
+                zip(positions, (np.interp(positions, known, values) + beyond).tolist(), strict=True)
+            )
+    return axes
 
 
 def run_of(name: str, errors: dict[str, Curve], log: Path | None, errors_file: str) -> Run:
@@ -39,14 +58,29 @@ def run_of(name: str, errors: dict[str, Curve], log: Path | None, errors_file: s
         raise ConfigError(
             f"{name} has no rows in {errors_file} or {journal.NAME}. Name a training run's folder."
         )
-    return Run(name, columns, records[-1]["step_unit"] if records else None)
+    return Run(name, columns, _axes(sorted({at for curve in columns.values() for at in curve}), records))
 
 
 def _panel(column: str) -> str:
     return _JOURNAL_PANELS.get(column) or re.sub(r"_(val|trn)(?=_|$)", "", column, count=1)
 
 
-def draw(runs: list[Run]) -> Any:
+def _choose_axis(runs: list[Run], asked: str | None) -> str:
+    axis = asked or "frames"
+    if not (lacking := [run.name for run in runs if axis not in run.axes]):
+        return axis
+    cause = f"{journal.NAME} does not have the {_AXES[axis]} of all of {lacking[0]}"
+    if asked or any("updates" not in run.axes for run in runs):
+        raise ConfigError(
+            f"{cause}, as when the trainer alone or an older accum has made it. Use --x updates, or train it "
+            "with accum."
+        )
+    print(f"Drawing against updates, which favours larger batches: {cause}.")
+    return "updates"
+
+
+def draw(runs: list[Run], x: str | None = None) -> Any:
+    x = _choose_axis(runs, x)
     try:
         from matplotlib.figure import Figure
     except ImportError:
@@ -60,12 +94,6 @@ def draw(runs: list[Run]) -> Any:
     axes: dict[str, Any] = {
         title: figure.add_subplot(down, across, i + 1, title=title) for i, title in enumerate(titles)
     }
-    units = {run.unit for run in runs}
-    unit = (
-        {"micro_batch": "micro-batches", "update": "updates"}.get(units.pop() or "")
-        if len(units) == 1
-        else None
-    )
     legend = {}
     for i, run in enumerate(runs):
         for column, curve in run.columns.items():
@@ -74,7 +102,7 @@ def draw(runs: list[Run]) -> Any:
                 {"linestyle": "--", "alpha": 0.45} if faint else {"marker": "." if len(curve) < 30 else ""}
             )
             (line,) = axes[_panel(column)].plot(
-                list(curve), list(curve.values()), color=f"C{i % 10}", **style
+                [run.axes[x][at] for at in curve], list(curve.values()), color=f"C{i % 10}", **style
             )
             legend[f"{run.name} (training)" if faint else run.name] = line
     for title, axis in axes.items():
@@ -82,11 +110,13 @@ def draw(runs: list[Run]) -> Any:
             axis.set_ylim(-0.05, 1.05)
         elif any(y > 0 for line in axis.lines for y in line.get_ydata()):
             axis.set_yscale("log")
-        axis.set_xlabel(unit or "position in numb_steps")
+        axis.set_xlabel(_AXES[x])
         axis.grid(alpha=0.3)
-    figure.legend(
+    names = figure.legend(
         legend.values(), legend.keys(), loc="outside lower center", ncols=min(len(legend), across + 1)
     )
+    for text in (*names.get_texts(), *(axis.title for axis in axes.values())):
+        text.set_parse_math(False)  # a folder's or a task's name may hold dollar signs
     return figure
 
 
@@ -97,8 +127,11 @@ def main(argv: list[str], read: Callable[[str], list[Run]]) -> int:
     parser.add_argument(
         "-o", "--output", default="accum.png", help="the picture to write (default: accum.png)"
     )
+    parser.add_argument(
+        "--x", choices=_AXES, help="the horizontal axis (default: frames, if every run has them)"
+    )
     flags = parser.parse_args(argv)
-    figure = draw([run for where in flags.runs for run in read(where)])
+    figure = draw([run for where in flags.runs for run in read(where)], flags.x)
     try:
         figure.savefig(flags.output, dpi=110)
     except (OSError, ValueError) as error:

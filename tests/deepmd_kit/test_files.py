@@ -103,6 +103,12 @@ def test_plot_reads_a_header_that_was_glued_onto_a_row(tmp_path):
     assert curves.read_run(str(tmp_path)).columns["rmse_trn"] == {1: 5.0, 2: 3.0}
 
 
+def test_plot_takes_a_name_as_text(tmp_path):
+    (folder := tmp_path / r"$\nonsense$").mkdir()
+    (folder / "lcurve.out").write_text("# step rmse_trn_$\\x$ lr\n 1 5.0 0.1\n 2 4.0 0.1\n")
+    assert call("accum", "pt", ["plot", folder], tmp_path) == 0 and (tmp_path / "accum.png").exists()
+
+
 @pytest.mark.parametrize("cut", range(12))
 def test_plot_takes_a_last_row_without_a_newline_if_it_is_whole(tmp_path, cut):
     curve = "# step rmse_trn lr\n 1 5.00e+00 1.0e-02\n 2 3.00e+00 1.0e-03"

@@ -1,8 +1,12 @@
 """Restarts, failures, ramps, the journal, and the ways into accum."""
 
+import functools
+import importlib
 import json
 import math
 import os
+import re
+import resource
 import shutil
 import signal
 import sys
@@ -22,6 +26,7 @@ from accum.deepmd.run.schedule import Schedule
 from . import systems
 from .jobs import (
     STOCK_ORDER,
+    UPDATES,
     Job,
     build,
     by_micro_batches,
@@ -41,17 +46,19 @@ def test_a_restart_goes_on_from_the_next_update(bench):
     whole = bench.accum(by_micro_batches(save_freq=6, disp_freq=4, accum={"noise_scale": True}))
     again = Job(bench.backend, shutil.copytree(whole.folder, bench.folder / "again", symlinks=True))
     again.run("accum", "--restart", whole.checkpoint(8)).assert_matches(whole)
-    for key in ("position", "updates", "micro_steps", "lr"):
+    for key in ("position", "updates", "micro_steps", "lr", "frames", "atoms"):
         assert again.journal(key) == whole.journal(key)
     assert again.journal("updates") == [1, 2, 3, 4]
     assert "2 updates, final rate 1.78e-03, going on after update 2" in again.log()
+    seconds = again.journal("seconds")
+    assert seconds[:2] == whole.journal("seconds")[:2] and seconds == sorted(set(seconds))
 
 
 def test_a_restart_from_a_checkpoint_that_stock_wrote(bench):
     stock = bench.stock(training(save_freq=2))
     ours = bench.job(by_updates()).run("accum", "--restart", stock.checkpoint(2))
     ours.assert_matches(stock)
-    assert ours.journal("updates") == [4]
+    assert ours.journal("updates") == [4] and ours.journal("frames") == [None]
 
 
 @only("pt", "pd")
@@ -90,15 +97,17 @@ def test_stock_restarts_from_ours_and_another_unit_is_refused(bench, capsys):
 
 
 @only("pt", "pd")
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_each_format_of_checkpoint_and_journal_opens(bench, version):
     """Written at position 8 of `by_micro_batches(save_freq=8, disp_freq=4)`."""
     job = bench.job(by_micro_batches(disp_freq=4))
-    shutil.copy(FIXTURES / "journal-format-1.jsonl", job.folder / "accum.jsonl")
+    shutil.copy(FIXTURES / f"journal-format-{max(version - 1, 1)}.jsonl", job.folder / "accum.jsonl")
     job.run("accum", "--restart", FIXTURES / f"checkpoint-format-{version}.{bench.backend}")
     assert job.journal("micro_steps") == [4, 8, 12, 16]
     assert "goes on from batch 8" in job.log() and "have changed" not in job.log()
     assert ("not trained in this order" in job.log()) == (version == 1)
+    assert job.journal()[-1]["frames"] == (16 if version == 3 else None)
+    assert call("accum", "pt", ["plot", "."], job.folder) == 0
 
 
 def poisoned(bench):
@@ -255,11 +264,39 @@ def test_the_log_suggests_an_acc_freq_and_plot_draws_the_run(bench, capsys):
     stock = bench.stock()
     assert call("accum", "pt", ["plot", job.folder, stock.folder / "lcurve.out"], bench.folder) == 0
     assert (bench.folder / "accum.png").read_bytes().startswith(b"\x89PNG")
-    axes = {axis.get_title(): axis for axis in plot.draw([curves.read_run(str(job.folder))]).axes}
+    assert "Drawing against updates" in capsys.readouterr().out
+    assert call("accum", "pt", ["plot", "--x", "time", stock.folder], bench.folder) == 2
+    assert f"does not have the seconds of all of {stock.folder}" in capsys.readouterr().err
+    for x, places in ((None, [2, 12, 24]), ("time", job.journal("seconds")), ("updates", [1, 6, 12])):
+        axes = {axis.get_title(): axis for axis in plot.draw([curves.read_run(str(job.folder))], x).axes}
+        assert axes["rmse_f"].lines[0].get_xdata().tolist() == places
     assert axes["gradient norm before clipping"].lines[0].get_ydata().tolist() == job.journal("grad_norm")
     assert axes["rmse_f"].lines[0].get_ydata().tolist() == job.lcurve()[:, 3].tolist()
     assert call("accum", "pt", ["plot", "nowhere"], bench.folder) == 2
     assert "nowhere has no rows" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("keys", [{}, {"pack": True}, {"max_atoms": 4}, {"data_order": "stock"}])
+def test_the_log_counts_frames_atoms_time_and_memory(bench, keys):
+    began = time.monotonic()
+    job = bench.job(by_updates(2, batch_size=2, **keys)).run("accum")
+    assert job.journal("frames") == [4, 8, 16] and job.journal("atoms") == [24, 48, 96]
+    assert 0 < job.journal("seconds")[0] < job.journal("seconds")[-1] < time.monotonic() - began
+    if launch.DEVICE == "cpu":
+        assert (
+            1e8 < job.journal("peak_memory")[-1] <= resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        )
+
+
+@only("pt", "pd")
+@pytest.mark.parametrize("change", [by_micro_batches(), by_updates(), training(1, acc_freq=1)])
+def test_the_opening_line_says_how_many_updates_dp_would_make(bench, change, monkeypatch):
+    log = bench.job(change).run("accum").log()
+    framework = importlib.import_module("paddle.optimizer" if bench.backend == "pd" else "torch.optim")
+    steps, step = [], framework.Adam.step
+    monkeypatch.setattr(framework.Adam, "step", functools.wraps(step)(lambda *a: steps.append(step(*a))))
+    bench.job(change, training(accum=None)).run("dp")
+    assert re.findall(r"dp would make (\d+) updates", log) == [str(len(steps))] * (len(steps) != UPDATES)
 
 
 @only("pt")

@@ -195,13 +195,14 @@ def test_ranks_that_share_a_batch_or_a_frame_each_run_half_of_it_once(case, name
     for rank in (0, 1):
         assert np.load(case.job.folder / f"rank-{rank}.npz")["atoms"].tolist() == [atoms] * 4
     np.testing.assert_allclose(case.job.lcurve()[:, 2::2], case.expected.lcurve()[:, 2::2], rtol=0.011)
-    assert case.job.journal("weight")[-1] == 4
+    last = case.job.journal()[-1]
+    assert (last["weight"], last["atoms"], last["frames"]) == (4, 4 * 2 * atoms, 4 * 2 * atoms // 6)
 
 
 @each(["shared-packed"])
 def test_a_large_batch_is_shared_and_the_log_keeps_its_meaning(case):
     assert all(240 in np.load(case.job.folder / f"rank-{rank}.npz")["atoms"] for rank in (0, 1))
-    for key in ("weight", "loss", "grad_norm"):
+    for key in ("weight", "frames", "atoms", "loss", "grad_norm"):
         assert case.job.journal(key) == pytest.approx(case.expected.journal(key), rel=1e-9)
 
 

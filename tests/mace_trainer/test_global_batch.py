@@ -1,5 +1,6 @@
 """`--global_batch_size` on two ranks, against MACE alone on one."""
 
+import json
 from types import SimpleNamespace
 
 import ase.io
@@ -42,6 +43,9 @@ def test_two_ranks_through_a_stop_match_mace_on_one(job, launched, small):
         assert_same(ours, reference)
         assert job == "idle" or max(frames for learning, frames, _ in ours.passes if learning) < 3
     assert not list((folder / job).rglob("earlier-run-*"))
+    last = json.loads((folder / job / "results/accum.jsonl").read_text().splitlines()[-1])
+    trained = [(frames, atoms) for learning, frames, atoms in reference.passes if learning]
+    assert [last["frames"], last["atoms"]] == np.sum(trained, axis=0).tolist()
 
 
 def test_a_run_goes_on_with_another_number_of_ranks_only_with_the_flag(launched, small):

@@ -92,6 +92,8 @@ def test_stopped_and_killed_anywhere_it_ends_as_stock_does(small, tmp_path):
     assert_same_files(folder, tmp_path / "stock")
     updates = sum(record["mode"] == "opt" for record in reference.records)
     assert journal(folder, "position") == list(range(3, updates + 1, 3))
+    assert journal(folder, "frames") == list(range(9, 3 * updates + 1, 9))
+    assert journal(folder, "seconds") == sorted(set(journal(folder, "seconds")))
     assert min(journal(folder, "lr")[:-2]) < 0.3, "the plateau scheduler should act"
     log = (folder / "logs" / "tiny_run-123.log").read_text()
     assert "stopped by SIGTERM at update 2, in epoch 0." in log and "was abandoned" in log
@@ -193,7 +195,9 @@ def test_a_second_run_is_refused_and_one_of_another_name_is_not(small, tmp_path)
         record["rmse_f"] for record in map(json.loads, records.splitlines()) if record["mode"] == "eval"
     ]
     assert tiny.columns["rmse_f_val"] == dict(zip([0, 3, 6], errors, strict=True))
-    assert {"rmse_f", "rmse_e_per_atom", "loss"} <= {axis.get_title() for axis in plot.draw([tiny]).axes}
+    axes = {axis.get_title(): axis for axis in plot.draw([tiny]).axes}
+    assert {"rmse_e_per_atom", "loss", "peak memory (bytes)"} <= axes.keys()
+    assert axes["rmse_f"].lines[0].get_xdata().tolist() == [0, 9, 18]
     assert cli.main(["plot", str(tmp_path), "-o", str(tmp_path / "a.png")]) == 0
 
 

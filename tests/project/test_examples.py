@@ -36,10 +36,12 @@ def test_the_resumed_log_is_the_uninterrupted_one(torch_kit, tmp_path, monkeypat
 
 
 @needs_deepmd
-def test_the_demo_shows_the_error_falling(tmp_path):
+def test_the_demo_shows_a_frame_in_pieces_and_the_error_falling(tmp_path):
     _, output = launch.run([sys.executable, EXAMPLES / "demo.py"], tmp_path)
     rows = np.array(re.findall(r"^ +\d+ +([\d.]+) +([\d.]+)$", output, re.M), float)
     assert (rows[-1] < rows[0] / 4).all() and output.count(": OK") == output.count("without pack") == 2
+    whole, cut = map(int, re.findall(r"(\d+) MiB at its peak", output))
+    assert cut < whole / 2 and float(re.search(r"differ by at most (\S+)\.", output)[1]) < 1e-10
 
 
 def test_the_demos_forces_are_the_gradient_of_its_energy():

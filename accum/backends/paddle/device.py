@@ -40,6 +40,9 @@ class PaddleDevice:
         before, mark = cuda.memory_allocated(), cuda.max_memory_allocated()
         yield lambda: most - before if (most := cuda.max_memory_allocated()) > mark else 0
 
+    def most_held(self) -> int:
+        return paddle.device.cuda.max_memory_allocated()
+
     def noting_saved(self, saved: list[Saved]) -> AbstractContextManager[None]:
         """It sees none: under Paddle's hooks a second derivative fails, and on 2.6 crashes."""
         return nullcontext()

@@ -44,6 +44,9 @@ class TorchDevice:
         before = torch.cuda.memory_allocated(place)
         yield lambda: torch.cuda.max_memory_allocated(place) - before
 
+    def most_held(self) -> int:
+        return torch.cuda.max_memory_allocated(self._place)
+
     def noting_saved(self, saved: list[Saved]) -> AbstractContextManager[None]:
         weights = {p.data_ptr() for p in self._model.parameters()}
 

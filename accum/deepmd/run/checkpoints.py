@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import fields
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
 from ... import Accumulator, ConfigError, Counters, NonFiniteError
 from ...backends.framework import Framework
 from ...runs import files
+from ...runs.journal import Tally
 from ..internals import log
 from ..trainers import Trainer
 from . import finite
 
 KEY = "accum"
-FORMAT = 2
+FORMAT = 3
 
 
 def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
@@ -23,6 +24,11 @@ def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
         **saved,
         "counters": {field.name: saved["state"]["counters"][field.name] for field in fields(Counters)},
     }
+
+
+def _from_format_2(saved: dict[str, Any]) -> dict[str, Any]:
+    """It does not say how many frames and seconds the run has taken."""
+    return {**saved, "tally": asdict(Tally(int(saved["clipped"]), int(saved["applied"]), None, None, None))}
 
 
 def read(framework: Framework, path: Path | str) -> dict[str, Any]:
@@ -43,7 +49,9 @@ def own_part(checkpoint: dict[str, Any], path: Path | str | None, step_unit: str
             f"{path} counts in {saved['step_unit']!r}, but training.accum.step_unit is {step_unit!r}. "
             "Set it back, or start a new schedule with --init-model."
         )
-    return _from_format_1(saved) if saved["format"] == 1 else saved
+    for migrate in (_from_format_1, _from_format_2)[int(saved["format"]) - 1 :]:
+        saved = migrate(saved)
+    return saved
 
 
 def resume_point(trainer: Trainer, step_unit: str) -> tuple[int, dict[str, Any]]:
@@ -54,6 +62,13 @@ def resume_point(trainer: Trainer, step_unit: str) -> tuple[int, dict[str, Any]]
     checkpoint = read(trainer.framework, path) if path else {}
     saved = own_part(checkpoint, path, step_unit)
     return int(saved["position"]) if saved else trainer.saving.stock_position(checkpoint), saved
+
+
+def tally_of(saved: dict[str, Any], position: int) -> Tally:
+    """Stock's checkpoints have none."""
+    if saved:
+        return Tally(**saved["tally"])
+    return Tally(frames=None, atoms=None, seconds=None) if position else Tally()
 
 
 def restore(acc: Accumulator, saved: dict[str, Any]) -> None:

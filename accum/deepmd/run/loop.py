@@ -72,9 +72,10 @@ class Loop:
         self._saved = saved
         self._batches = int(saved.get("batches", self.schedule.batches_before(self.position)))
         """The number of the next batch, over all ranks."""
-        self._journal = Journal(
-            curves.journal_of(Path(trainer.stock.disp_file)), settings.step_unit, settings.max_grad_norm
-        )
+        path = curves.journal_of(Path(trainer.stock.disp_file))
+        tally = checkpoints.tally_of(saved, self.position)
+        self._journal = Journal(path, settings.step_unit, settings.max_grad_norm, tally)
+        self._frames = self._atoms = 0  # of this rank, since the ranks last pooled them
         self._stopper, self._culprits = Stopper(trainer), finite.Culprits(trainer, settings)
         self._driver = Driver(trainer, settings, self._stopper, self._after_update)
         self._show_gradients: Callable[[Update], None] = lambda _: None
@@ -84,7 +85,6 @@ class Loop:
             self.acc.load_state_dict(Counters(updates=self.schedule.windows(0, 0, self.position)[0]))
         else:
             checkpoints.restore(self.acc, saved)
-            self._journal.clipped, self._journal.applied = int(saved["clipped"]), int(saved["applied"])
 
     @property
     def _index(self) -> int:
@@ -120,6 +120,7 @@ class Loop:
             # A resumed run is one with the runs before it, whose updates count.
             updates = 0 if trainer.origin.resumed else self.acc.counters.updates
             trainer.wrapper.train()
+            self._journal.start()
             for hand in itertools.chain(first, hands):
                 profile()
                 span = self.schedule.span(self.position, self._index)
@@ -171,7 +172,8 @@ class Loop:
         if trainer.rank == 0:
             line = reporting.startup_line(trainer, self.schedule, self.position, self._index)
             advice = self._driver.advice(self._feed.typical_atoms(), self.schedule.acc_freq(self._index))
-            log.info(f"{line}, {self._driver.executor.describe('atoms')}{advice}")
+            versus = reporting.updates_of_dp(trainer, self.schedule, self.position, self._index)
+            log.info(f"{line}, {self._driver.executor.describe('atoms')}{versus}{advice}")
             reporting.report_order(trainer, self._feed.fingerprint, self._saved, self.position, self._batches)
             with files.writing(outputs.folder):
                 outputs.prefix.parent.mkdir(parents=True, exist_ok=True)
@@ -187,6 +189,8 @@ class Loop:
         validates = trainer.monitor.validates_fully(span.start, span.stop)
         if stopping and validates:  # which may outlast the launcher's patience
             self._save(span.start)
+        elif validates:  # which may save its best
+            self._pool()
         trainer.monitor.validate_fully(
             span.start, span.stop, trainer.compute.rate(span.start) * self.settings.lr_scale
         )
@@ -210,7 +214,10 @@ class Loop:
         self._culprits.trained(hand.batches, update.applied)
         self.position, self._batches = span.stop, self._batches + self.schedule.total(span)
         self._journal.count(update)
-        if trainer.rank == 0 and display.due(span):
+        for batch in (batch for batch in hand.batches if not batch.part.place):  # a shared one counts once
+            self._frames += batch.frames
+            self._atoms += sum([frame.atoms for frame in batch.source] or batch.atoms)
+        if display.due(span):
             self._record(span, update)
         display.window(span, hand.task, update)
 
@@ -218,10 +225,20 @@ class Loop:
         self.trainer.compute.after_update()
         self._show_gradients(update)
 
+    def _pool(self) -> int:
+        """Give the journal what all ranks have trained on. Returns the highest of their peaks of memory."""
+        own = self._frames, self._atoms, self._driver.executor.peak()
+        frames, atoms, peaks = zip(*self.trainer.framework.gather(own), strict=True)
+        self._journal.add(sum(frames), sum(atoms))
+        self._frames = self._atoms = 0
+        return max(peaks)
+
     def _record(self, span: Span, update: Update) -> None:
-        total = self.settings.global_acc_freq
+        peak, total = self._pool(), self.settings.global_acc_freq
+        if self.trainer.rank:
+            return
         suggestion = reporting.suggest_acc_freq(update, total or span.batches)
-        self._journal.write(self.position, self.acc.counters, update, suggestion)
+        self._journal.write(self.position, self.acc.counters, update, suggestion, peak)
         if self.settings.noise_scale:
             unit = "frames" if self.settings.weight == "frames" else "batches"
             log.info(
@@ -232,8 +249,7 @@ class Loop:
         addition = {
             "position": self.position,
             "step_unit": self.settings.step_unit,
-            "clipped": self._journal.clipped,
-            "applied": self._journal.applied,
+            "tally": asdict(self._journal.tally()),
             "batches": self._batches,
             "seed": self.trainer.origin.seed,
             "data": self._feed.fingerprint,
@@ -250,6 +266,7 @@ class Loop:
         rate = (
             trainer.compute.rate(self.position - 1 if rate_at is None else rate_at) if self.position else 0.0
         )
+        self._pool()
         try:
             with self._stopper.saving():
                 trainer.saving.save(self.position, rate * self.settings.lr_scale)

@@ -59,6 +59,16 @@ def startup_line(trainer: Trainer, schedule: Schedule, position: int, index: int
     return line + (f", going on after update {index}" if position else "")
 
 
+def updates_of_dp(trainer: Trainer, schedule: Schedule, position: int, index: int) -> str:
+    """A sentence for the opening line, unless `dp` would make as many updates from here on."""
+    batches = trainer.origin.epoch_batches or 1  # to a position, if the length is in epochs
+    every = schedule.settings.acc_freq if trainer.package.stock_accumulates else 1
+    count = round(schedule.end * batches) // every - round(position * batches) // every
+    if count == schedule.windows(position, index, schedule.end)[0]:
+        return ""
+    return f". dp would make {'about ' * (batches != 1)}{count} updates of this input"
+
+
 def report_order(
     trainer: Trainer, fingerprint: str, saved: dict[str, Any], position: int, batch: int
 ) -> None:

@@ -156,6 +156,7 @@ PD = Variant(
     rank_variable="PADDLE_TRAINER_ID",
     writer="save_model",
     zero_stage=lambda _: 0,
+    stock_accumulates=True,
     stock_acc_freq="sums the gradients of training.acc_freq batches, and runs only part of the schedule",
     lacks=("enable_ema", "zero_stage", "save_dir"),
     setup_type=PdSetup,

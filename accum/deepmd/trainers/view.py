@@ -34,6 +34,8 @@ class Package:
     writer: str = "_write_checkpoint"
     """The trainer's method that calls the framework's `save`."""
     zero_stage: Callable[[Any], int] = lambda stock: stock.sharding.stage
+    stock_accumulates: bool = False
+    """Whether it makes one update of `training.acc_freq` batches."""
     stock_acc_freq: str = "ignores training.acc_freq, and updates after every batch"
     lacks: tuple[str, ...] = ()
     """Keys of `training` that it accepts and ignores."""
