@@ -23,7 +23,7 @@ import numpy as np
 from run import table
 from timed_training import MODELS, WARM_UP, Recipe, Run, systems, train
 
-SECONDS = {"solvent": 30, "lithium": 20, "water": 40}
+SECONDS = {"solvent": 30, "lithium": 15, "water": 30}
 SEEDS, SHARES, FRAMES = (1, 2, 3), (0.5, 1.0), (1, 2, 4)
 GRIDS = {
     program: [own, *(Recipe(program, (frames,), rate) for frames in FRAMES for rate in (6e-3, 1.8e-2))]

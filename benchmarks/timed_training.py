@@ -81,9 +81,9 @@ def input_of(run: Run, training_systems: list[str]) -> dict[str, Any]:
             "fitting_net": {"neuron": [64, 64, 64], **seed},
             "data_stat_nbatch": 1,
         },
-        "learning_rate": {"type": "cosine", "start_lr": rate, "stop_lr": rate / 100},
+        "learning_rate": {"type": "cosine", "start_lr": rate, "stop_lr": rate / 100, "warmup_ratio": 0.05},
         "loss": {"start_pref_e": 1, "limit_pref_e": 1, "start_pref_f": 100, "limit_pref_f": 100},
-        "training": training | seed,
+        "training": training | seed | {"gradient_max_norm": 5.0},
     }
 
 

@@ -1,4 +1,4 @@
-"""Trains DeePMD models of argon: one large frame in pieces, beside `dp`, and small frames on both backends.
+"""Trains DeePMD models of argon: one large frame in pieces, beside `dp`, and small ones on both backends.
 
 The data are generated here: rattled fcc cells, labelled with the Lennard-Jones potential.
 """
@@ -112,8 +112,8 @@ def one_large_frame(out: Path) -> None:
     import torch  # only now, since a child's peak starts at its parent's size
 
     whole, cut = (torch.load(out / name / "model.ckpt.pt")["model"] for name in ("dp", "accum"))
-    gap = max(
-        (whole[k] - cut[k]).abs().max() for k, v in whole.items() if getattr(v, "dtype", 0) == torch.double
+    gap = (
+        torch.cat([(whole[k] - cut[k]).ravel() for k in whole if k.endswith(("matrix", "bias"))]).abs().max()
     )
     print(f"  Their weights differ by at most {gap:.0e}.\n")
 
