@@ -61,6 +61,9 @@ class Outcome(NamedTuple):
     best: dict[str, Recipe]
     curves: dict[str, Any]
     """Of each program's best: the seconds and the error, for each seed and share of the time."""
+    noise_scale: float
+    overhead: float
+    """What accum's update costs beside its frames, in frames."""
 
 
 def measure(runner: Runner, data: str, model: str, seconds: float) -> Outcome:
@@ -82,7 +85,11 @@ def measure(runner: Runner, data: str, model: str, seconds: float) -> Outcome:
     )
     points = np.array([(each["seconds"], each["errors"][1]) for each in found])
     points = points.reshape(len(SEEDS), len(SHARES), len(GRIDS), 2)
-    return Outcome(grid, best, {program: points[:, :, at] for at, program in enumerate(GRIDS)})
+    curves = {program: points[:, :, at] for at, program in enumerate(GRIDS)}
+    pilot = run_of(Recipe("accum", (2,), best["accum"].rate))._replace(noise_scale=True)
+    noise_scale = runner.results([pilot], validate=False)[0]["noise_scale"] or np.nan
+    frame = (cost["accum", 4] - cost["accum", 1]) / 3
+    return Outcome(grid, best, curves, noise_scale, max(cost["accum", 1] / frame - 1, 0))
 
 
 def time_ratios(curves: dict[str, Any]) -> Any:
@@ -102,7 +109,7 @@ def _spread(values: Any, digits: int) -> str:
 
 def report(outcomes: dict[str, Outcome]) -> None:
     rows = []
-    for name, (_, best, curves) in outcomes.items():
+    for name, (_, best, curves, *_) in outcomes.items():
         rows.append([name])
         for program, points in curves.items():
             seconds, errors = points[:, -1].T
@@ -119,6 +126,19 @@ def report(outcomes: dict[str, Outcome]) -> None:
         for recipe in grid
     ]
     table("The grids, on the frames that choose", ["Recipe", *outcomes], rows)
+    rows = [
+        [
+            name,
+            *(f"{value:.1f}" for value in (noise, overhead, np.sqrt(noise * overhead))),
+            str(best["accum"]),
+        ]
+        for name, (_, best, _, noise, overhead) in outcomes.items()
+    ]
+    table(
+        "The rule for acc_freq",
+        ["Data and model", "Noise scale", "Overhead", "The rule", "The grid's best"],
+        rows,
+    )
 
 
 def draw(outcomes: dict[str, Outcome], path: Path) -> None:
@@ -127,7 +147,7 @@ def draw(outcomes: dict[str, Outcome], path: Path) -> None:
     across = len(outcomes) // len(MODELS)
     figure = Figure(figsize=(3.6 * across, 5.6), layout="constrained")
     axes = figure.subplots(len(MODELS), across, squeeze=False)
-    for axis, (name, (_, best, curves)) in zip(axes.T.ravel(), outcomes.items(), strict=True):
+    for axis, (name, (_, best, curves, *_)) in zip(axes.T.ravel(), outcomes.items(), strict=True):
         for colour, (program, points) in enumerate(curves.items()):
             lines = axis.plot(*points.T, ".-", color=f"C{colour}", alpha=0.7)
             lines[0].set_label(f"{program}: {best[program]}".replace("`", ""))

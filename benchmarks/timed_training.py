@@ -42,6 +42,7 @@ class Run(NamedTuple):
     recipe: Recipe
     updates: int
     seed: int = 1
+    noise_scale: bool = False
 
 
 def systems(source: Path, scratch: Path, data: str, part: str) -> list[str]:
@@ -74,6 +75,9 @@ def input_of(run: Run, training_systems: list[str]) -> dict[str, Any]:
             "acc_freq": frames[0],
             "accum": {"pack": True, "step_unit": "update", "ramp": ramp or None},
         }
+    if run.noise_scale:
+        training |= {"disp_training": True, "disp_freq": run.updates}
+        training["accum"]["noise_scale"] = True
     return {
         "model": {
             "type_map": SETS[run.data][0],
@@ -111,7 +115,10 @@ def _errors(validation: list[str]) -> list[float]:
 
 
 def train(run: Run, training: list[str], validation: list[str]) -> dict[str, Any]:
-    """Through the program's own command. The seconds are those of the updates, reading included."""
+    """Through the program's own command. The seconds are those of the updates, reading included.
+
+    A run for the noise scale gives the last line of its journal.
+    """
     import deepmd.main
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -132,5 +139,7 @@ def train(run: Run, training: list[str], validation: list[str]) -> dict[str, Any
         main = accum.cli.main if run.recipe.program == "accum" else deepmd.main.main
         if main(["--pt", "train", "input.json", "--skip-neighbor-stat", "-v", "ERROR"]):
             raise RuntimeError(f"{run} failed")
+        if run.noise_scale:
+            return json.loads(Path("accum.jsonl").read_text().splitlines()[-1])
         seconds = (stamps[1] - stamps[0]) * run.updates / (run.updates - WARM_UP)
         return {"seconds": seconds, "errors": _errors(validation) if validation else []}

@@ -40,7 +40,7 @@ def _axes(positions: list[int], records: list[dict[str, Any]]) -> dict[str, Curv
     known, axes = [0, *(record["position"] for record in records)], {}
     beyond = np.maximum(np.array(positions) - known[-1], 0)  # a trainer alone counts in updates
     for axis, key in _AXES.items():
-        values = [0, *(record.get(key) for record in records)]
+        values: list[Any] = [0, *(record.get(key) for record in records)]
         if None not in values and (axis == "updates" or (records and not beyond.any())):
             axes[axis] = dict(
                 zip(positions, (np.interp(positions, known, values) + beyond).tolist(), strict=True)
