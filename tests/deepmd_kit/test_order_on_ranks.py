@@ -24,7 +24,8 @@ class Recipes:
     def __init__(self, backend, folder, generated):
         self.backend, self.folder, self.data = backend, folder, generated / "molecules"
         config = substances.molecules_input(self.data)
-        data = {"systems": str(self.data), "batch_size": "auto:16", "sys_probs": [0.4, 0.3, 0.3]}
+        systems = sorted(map(str, self.data.iterdir()))  # a folder's would meet sys_probs in any order
+        data = {"systems": systems, "batch_size": "auto:16", "sys_probs": [0.4, 0.3, 0.3]}
         keys = {"numb_steps": END, "save_freq": STOP, "disp_freq": 2, "acc_freq": 1}
         self.config = merged(
             config, training(training_data=data, validation_data={**data, "numb_btch": 2}, **keys)

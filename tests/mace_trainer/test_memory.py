@@ -69,7 +69,7 @@ def test_a_failure_late_in_a_batch_counts_no_frame_twice(fails, data, tmp_path):
 
     fails(on_the_second_piece)
     ours = run(accum_mace, tmp_path / "accum", arguments(data, max_atoms=30))
-    assert seen[2] < seen[0]
+    assert seen[2] <= seen[1] / 2
     assert_same(ours, reference)
 
 
