@@ -13,7 +13,7 @@ from ..backends.base import Device
 from ..errors import AccumError, says_out_of_memory
 from ..plan import memory
 from ..plan.limit import Cost, Limit
-from .measuring import Heap, cost_of, most_held
+from .measuring import Heap, cost_of, keep_freed_pages, most_held
 
 log = logging.getLogger("accum")
 
@@ -67,6 +67,8 @@ class Executor:
             most = max(cost.size, min(_GROWTH * cost.size, limit.best / 2))
             if needed <= covered or (turn and most < 2 * cost.size):
                 break
+        if device.on_host:
+            keep_freed_pages(room.bytes)
         self._covered[kind] = max(item, largest), covered if needed <= covered else math.inf
 
     def _try(self, trial: Callable[[float], float], most: float) -> Cost:

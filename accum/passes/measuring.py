@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
+import numpy as np
 import psutil
 
 from ..backends.base import Device, Saved
@@ -15,12 +16,22 @@ from ..plan.limit import Cost
 
 _SAMPLE_SECONDS = 0.001
 _CREEP = 24 << 20
+_BLOCK = 31 << 20  # glibc adapts to blocks of up to 32 MiB
 
 
 def _trim() -> None:
     """Have glibc hand back the pages of what has been freed."""
     with suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def keep_freed_pages(room: float) -> None:
+    """Where `room` is ample, spare each pass the faults for the pages that the one before it has freed.
+
+    glibc keeps twice the largest block that it has seen freed, and small passes show it no large one.
+    """
+    if room > 32 * _BLOCK:
+        np.empty(_BLOCK, np.uint8)
 
 
 class Heap:

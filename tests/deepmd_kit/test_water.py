@@ -47,7 +47,6 @@ def test_water_trains_and_stock_accepts_the_result(
     dp, frozen = [SCRIPTS / "dp", f"--{backend}"], "frozen.json" if backend == "pd" else "frozen.pth"
     launch.run([*dp, "freeze", "-o", frozen], job.folder)
     error = force_error(job, frozen, generated / "water/data_3")
-    print(error)
     assert error < 0.7
 
 
@@ -56,7 +55,6 @@ def test_real_water_is_learned(real_data, backend, tmp_path):
     config = merged(substances.water_input(real_data / "water"), training(numb_steps=800, disp_freq=400))
     job = Job(backend, tmp_path, merged(config, {"learning_rate": {"start_lr": 0.01, "stop_lr": 0.001}}))
     error = force_error(job.run("accum"), job.checkpoint(), real_data / "water/data_3")
-    print(error)
     assert error < 0.5
 
 
