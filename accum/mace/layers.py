@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
 from ..errors import AccumError
+from ..passes.cut_layers import Layer
 from ..passes.layers import Subgraph, subgraphs_on_device
 from ..passes.recompute import Piece, adapter_for, sum_of_pieces
 
@@ -25,29 +24,23 @@ def _layers(model: Any) -> list[tuple[Any, Any]]:
     return [pair for m in owners for pair in zip(m.interactions, m.products, strict=True)]
 
 
-def cuttable(model: Any) -> bool:
-    """MACE's own blocks hear only an atom's edges and their senders. Of any other, that is not known."""
-    blocks = [block for layer in _layers(model) for block in layer]
-    return bool(blocks) and all(type(block).__module__ == "mace.modules.blocks" for block in blocks)
-
-
-@contextmanager
-def in_layers(model: Any, size: int) -> Iterator[None]:
-    """Inside it, `model` holds the inner tensors of `size` atoms at a time. Backward passes may follow it."""
-    with ExitStack() as undo:
-        for interaction, product in _layers(model):
-            run = partial(_layer, (interaction, product), interaction.forward, product.forward, size)
-            # The model hands what the interaction returns straight to the product, which then runs both.
-            undo.enter_context(patch.object(interaction, "forward", lambda **given: (given, None)))
-            undo.enter_context(patch.object(product, "forward", run))
-        yield
+def layers_of(model: Any) -> list[Layer]:
+    """MACE's own blocks read only an atom's edges and their senders. Of any other, that is not known."""
+    pairs, layers = _layers(model), []
+    if any(type(block).__module__ != "mace.modules.blocks" for pair in pairs for block in pair):
+        return []
+    for interaction, product in pairs:
+        # The model passes what the interaction returns straight to the product, which then runs both.
+        layers.append(Layer(interaction, "forward", lambda size, method, **given: (given, None)))
+        layers.append(Layer(product, "forward", partial(_layer, (interaction, product), interaction.forward)))
+    return layers
 
 
 def _layer(
     blocks: tuple[Any, Any],
     interact: Callable[..., Any],
-    combine: Callable[..., Any],
     size: int,
+    combine: Callable[..., Any],
     node_feats: dict[str, Any],
     sc: None,
     **for_product: Any,

@@ -12,6 +12,7 @@ import torch
 from mace.tools.torch_geometric import Batch, Data
 
 from ..backends import device_of
+from ..passes.cut_layers import cutting
 from ..passes.executor import Executor
 from ..passes.frames import FramePasses, Frames, Graphs
 from . import layers
@@ -35,7 +36,8 @@ class Passes:
     ) -> None:
         self._model, self._max_frames = bare(model), max_frames
         self.executor = Executor(device_of(self._model), max_atoms, "--max_atoms", readers)
-        self._passes = FramePasses(self.executor, layers.cuttable(self._model), use, log.info)
+        self._layers = layers.layers_of(self._model)
+        self._passes = FramePasses(self.executor, bool(self._layers), use, log.info)
         self.finished = self._passes.finished
 
     def run(
@@ -52,7 +54,7 @@ class Passes:
         """
 
         def forward(where: slice, inner: int | None) -> dict[str, Any]:
-            with layers.in_layers(self._model, inner) if inner else nullcontext():
+            with cutting(self._layers, inner) if inner else nullcontext():
                 return call(model, frames_of(batch, where).to_dict())
 
         def trial(where: slice, count: int | None) -> tuple[int, int]:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from nequip.data import AtomicDataDict as Keys
 from nequip.nn.utils import with_edge_vectors_
 
 from .. import in_pieces
+from ..passes.cut_layers import Layer
 from .batches import Data
 
 # Each of these reads only an atom, its edges, and its neighbours' types.
@@ -77,27 +76,18 @@ def _staged(network: Any, whole: bool) -> list[Any]:
     ]
 
 
-class Layers:
-    """It is false if the model has none that can be cut. If `whole`, the output must keep every field."""
-
-    def __init__(self, model: Any, whole: bool) -> None:
-        networks = [module for module in model.modules() if name_of(module) == "SequentialGraphNetwork"]
-        staged = [(network, _staged(network, whole)) for network in networks]
-        self._staged = [pair for pair in staged if any(isinstance(step, Stage) for step in pair[1])]
-
-    def __bool__(self) -> bool:
-        return bool(self._staged)
-
-    @contextmanager
-    def cut(self, size: int) -> Iterator[None]:
-        """The context for a forward pass that holds the inner tensors of `size` atoms."""
-        with ExitStack() as undo:
-            for network, steps in self._staged:
-                undo.enter_context(patch.object(network, "forward", partial(_forward, steps, size)))
-            yield
+def layers_of(model: Any, keeps_fields: bool) -> list[Layer]:
+    """If `keeps_fields`, the model's output must keep its inner fields, such as those of the edges."""
+    networks = [module for module in model.modules() if name_of(module) == "SequentialGraphNetwork"]
+    staged = [(network, _staged(network, keeps_fields)) for network in networks]
+    return [
+        Layer(network, "forward", partial(_forward, steps))
+        for network, steps in staged
+        if any(isinstance(step, Stage) for step in steps)
+    ]
 
 
-def _forward(steps: list[Any], size: int, data: Data) -> Data:
+def _forward(steps: list[Any], size: int, _: Any, data: Data) -> Data:
     for step in steps:
         data = step.run(size, data) if isinstance(step, Stage) else step(data)
     return data

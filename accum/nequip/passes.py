@@ -12,10 +12,11 @@ import torch
 from nequip.data import AtomicDataDict as Keys
 
 from ..backends import device_of
+from ..passes.cut_layers import cutting
 from ..passes.executor import Executor
 from ..passes.frames import FramePasses, Frames, Graphs
 from .batches import Batch, Data, kind_of
-from .layers import Layers, name_of
+from .layers import layers_of, name_of
 
 log = logging.getLogger("accum")
 
@@ -35,7 +36,7 @@ class Passes:
         fields = [entry.field for each in managers if each is not None for entry in each.entries.values()]
         self._named = {field.field for field in fields if name_of(field) in _NAME_THEIR_FIELD}
         self._keeps_all = any(name_of(field) not in _NAME_THEIR_FIELD for field in fields)
-        self._layers = Layers(module.model, whole=self._keeps_all or any(map(_is_inner, self._named)))
+        self._layers = layers_of(module.model, self._keeps_all or any(map(_is_inner, self._named)))
         executor = Executor(device_of(module), max_atoms, "max_atoms")
         say = log.debug if module.global_rank else log.info
         self._passes = FramePasses(executor, bool(self._layers), use, say)
@@ -46,7 +47,7 @@ class Passes:
         """`work(forward, pieces)`, begun again if a piece does not fit."""
 
         def forward(where: slice, inner: int | None) -> Data:
-            with self._layers.cut(inner) if inner else nullcontext():
+            with cutting(self._layers, inner) if inner else nullcontext():
                 output = model((data := batch.frames(where)).copy())
             # A compiled model also hands the labels back, but not for a single frame.
             return {k: value for k, value in output.items() if k in self._inputs or value is not data.get(k)}

@@ -10,10 +10,21 @@ import pytest
 import accum
 
 ROOT = Path(accum.__file__).parent
-ENGINE = ["errors", "config", "buckets", "window", "lifecycle", "plan", "backends", "sums", "ranks"]
+ENGINE = [
+    "errors",
+    "patches",
+    "config",
+    "buckets",
+    "window",
+    "lifecycle",
+    "plan",
+    "backends",
+    "sums",
+    "ranks",
+]
 ENGINE += ["passes", "parameters", "ownership", "accumulator"]
 TRAINERS = ["deepmd", "mace", "nequip", "lightning"]
-SHARED = ["", "errors", "config", "plan", "backends", "passes", "runs"]
+SHARED = ["", "errors", "patches", "config", "plan", "backends", "passes", "runs"]
 ORDER = [*ENGINE, "", "runs", *TRAINERS, "entry", "cli", "__main__"]  # "" has the public names
 FOREIGN = {"torch", "paddle", "deepmd", "mace", "lightning", "pytorch_lightning", "nequip"}
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ...passes.cut_layers import Layer
 from ...passes.layers import Subgraph, subgraphs_on_device
 from ...passes.recompute import Piece, Tensor, adapter_for, sum_of_pieces
 from ..internals import replaced
@@ -26,20 +26,12 @@ Cut = Callable[..., Any]
 """From the atoms of a piece, a layer's own method and its arguments, to what that method returns."""
 
 
-def cuttable(model: Any) -> bool:
-    """Whether `in_layers` bounds what this model holds. A compiled one no longer calls its layers."""
-    modules = adapter_for(model).modules(model)
-    return not any(_is(m, "_CompiledModel") for m in modules) and any(True for _ in _cuts(model))
-
-
-@contextmanager
-def in_layers(model: Any, size: int) -> Iterator[None]:
-    """Inside it, `model` holds the inner tensors of `size` atoms at a time. Backward passes may follow it."""
-    with ExitStack() as undo:
-        for layer, cut in {id(layer): (layer, cut) for layer, cut in _cuts(model)}.values():
-            name = "call" if hasattr(layer, "call") else "forward"
-            undo.enter_context(replaced(layer, **{name: partial(cut, size, getattr(layer, name))}))
-        yield
+def layers_of(model: Any) -> list[Layer]:
+    """Those that can run in pieces. A compiled model has none, since it no longer calls its layers."""
+    if any(_is(module, "_CompiledModel") for module in adapter_for(model).modules(model)):
+        return []
+    cuts = {id(layer): (layer, cut) for layer, cut in _cuts(model)}.values()
+    return [Layer(layer, "call" if hasattr(layer, "call") else "forward", cut) for layer, cut in cuts]
 
 
 def _is(module: Any, name: str) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ...passes.cut_layers import cutting
 from ...passes.executor import Executor
 from ...plan import graphs, passes
 from ...plan.graphs import NOBODY
@@ -41,8 +42,8 @@ class Router:
         self._trainer, self._executor, self._limit = trainer, executor, executor.limit
         self._lowers = lowers_of(trainer)
         self._compiled = {t for t, lower in self._lowers.items() if lower.model is not trainer.inner.model[t]}
-        self._layered = {t for t, lower in self._lowers.items() if layers.cuttable(lower.model)}
-        self._whole_layered = {t for t in trainer.tasks if layers.cuttable(trainer.inner.model[t])}
+        self._layered = {t for t, lower in self._lowers.items() if layers.layers_of(lower.model)}
+        self._whole_layered = {t for t in trainer.tasks if layers.layers_of(trainer.inner.model[t])}
         self._warned = False
 
     def _as_graphs(self, batch: Batch, rate: float) -> GraphQuestion | None:
@@ -93,7 +94,7 @@ class Router:
                 "model or cutoff, or a device with more memory."
             )
         self._executor.starting(size, least)
-        with layers.in_layers(model, size) if size < atoms else nullcontext():
+        with cutting(layers.layers_of(model), size) if size < atoms else nullcontext():
             yield
 
     def size_up(
@@ -141,7 +142,7 @@ class Router:
             log.warning("accum: %s may not fit in memory.", question.batch.describe(0))
         if (model := self._in_layers(question)) and size > 4 * most:
             self._executor.starting(size := max(int(most), 1))
-            with layers.in_layers(model, size):
+            with cutting(layers.layers_of(model), size):
                 return size, question.outputs([(question, frames)])[0]
         with self.running(question, size, 0 if frames.stop == 1 else None):
             return size, question.outputs([(question, frames)])[0]

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ...passes.cut_layers import cutting
 from ...plan import graphs, passes
 from ...plan.graphs import Graph
 from ..data import neighbours
@@ -92,7 +93,10 @@ def _atomic_outputs(
     ):
         return stock(coord, atype, box, **given)
     each = []
-    with framework.lib.no_grad(), nullcontext() if lower.is_local else layers.in_layers(lower.model, size):
+    with (
+        framework.lib.no_grad(),
+        nullcontext() if lower.is_local else cutting(layers.layers_of(lower.model), size),
+    ):
         for at, graph in _pieces(found, width, size, whole_frames=not lower.is_local):
             rows = lower.run(graph, joining.extras_of(framework, [(batch, at)]), derivatives=False)
             each.append(rows._replace(centres=rows.centres + at.start * width))
