@@ -7,6 +7,7 @@ at start-up, so that a trainer that has changed is an error and never a replacem
 
 from __future__ import annotations
 
+import builtins
 import importlib
 import inspect
 import operator
@@ -87,7 +88,7 @@ class Patch:
     def replace(self, value: Any, on: Any = None) -> AbstractContextManager[None]:
         """A context in which the name has `value`."""
         owner = self._owner(on)
-        is_builtin = inspect.ismodule(owner) and self.name in vars(importlib.import_module("builtins"))
+        is_builtin = inspect.ismodule(owner) and self.name in vars(builtins)
         return _setting(owner, self.name, value, _MISSING if is_builtin else self.original(owner))
 
     def wrap(self, wrapper: Callable[..., Any], on: Any = None) -> AbstractContextManager[None]:
@@ -98,12 +99,11 @@ class Patch:
     def holds(self, objects: dict[str, Any]) -> bool:
         """Whether the installed trainer is as this declaration expects."""
         try:
-            if self.caller and not re.search(
-                rf"\b{self.name}\b", inspect.getsource(_resolve(self.caller, {}))
-            ):
-                return False
-            if self.caller and self.name in vars(importlib.import_module("builtins")):
-                return True
+            if self.caller:
+                if not re.search(rf"\b{self.name}\b", inspect.getsource(_resolve(self.caller, {}))):
+                    return False
+                if self.name in vars(builtins):
+                    return True
             found = _resolve(self.target, objects)
         except AttributeError:
             return False
@@ -125,7 +125,7 @@ def _resolve(path: str, objects: dict[str, Any]) -> Any:
 
 
 class Patches:
-    """The table of one trainer. `distribution` is its name for pip, and `tested` its versions, oldest first."""
+    """The table of one trainer. `distribution` is its name for pip, and `tested` has the newest last."""
 
     def __init__(self, title: str, distribution: str, tested: Sequence[str]) -> None:
         self.title, self._distribution, self.tested = title, distribution, tuple(tested)
@@ -162,8 +162,8 @@ class Patches:
     def changed(self, target: str) -> ConfigError:
         name = re.sub("[<>]", "", target).replace(":", ".")
         return ConfigError(
-            f"{self.title} {self.version()} has moved or changed `{name}`, which accum relies on. Install the "
-            f"tested version: pip install {self._distribution}=={self.tested[-1]}"
+            f"{self.title} {self.version()} has moved or changed `{name}`, which accum relies on. Install "
+            f"the tested version: pip install {self._distribution}=={self.tested[-1]}"
         )
 
     def warn_if_untested(self, advice: str, warn: Callable[[str], object] = warnings.warn) -> None:
