@@ -150,7 +150,7 @@ class Accumulator:
             raise ConfigError(f"scaler is a {type(scaler).__name__}; pass the GradScaler of {backend.name}.")
         self._scaler = adapted if adapted and adapted.enabled else None
         self._lr_scale = float(settings["lr_scale"])
-        self._max_grad_norm = settings["max_grad_norm"]
+        self._clip: Callable[[float], float] = lambda size: norm.clip_factor(size, settings["max_grad_norm"])
         self._drops = nonfinite == "drop"
         self._raises = nonfinite == "raise" or (nonfinite == "auto" and self._scaler is None)
         self._on_update, self._on_gradients = on_update, on_gradients
@@ -280,7 +280,7 @@ class Accumulator:
 
     def _backward_pieces(self, step: MicroStep, forward: Any, parts: Any, loss: Any, weight: Any) -> Any:
         weights = self._admit_pieces(step, weight, "backward_pieces()")
-        if isinstance(parts, Iterable) and not isinstance(parts, pieces.Entangled):
+        if isinstance(parts, Iterable) and not isinstance(parts, pieces.DescribedPieces):
             parts = list(parts)
         if not (callable(forward) and callable(loss) and isinstance(parts, list) and parts):
             raise UsageError(
@@ -411,7 +411,7 @@ class Accumulator:
                 pooled = self._show_gradients(pooled, self._on_gradients)
             update, factor = self._measure(pooled)
             if update.applied:
-                self._apply(pooled, factor * norm.clip_factor(update.grad_norm, self._max_grad_norm))
+                self._apply(pooled, factor * self._clip(update.grad_norm))
             applied = update.applied
         finally:  # whatever raises from here on, the counters say what became of the window
             totals.record(tally.micro_steps, tally.weight, applied)

@@ -8,7 +8,8 @@ at start-up, so that a trainer that has changed is an error and never a replacem
 from __future__ import annotations
 
 import builtins
-import importlib
+import functools
+import importlib.util
 import inspect
 import operator
 import re
@@ -16,7 +17,6 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from importlib import metadata
 from typing import Any
 
@@ -93,8 +93,13 @@ class Patch:
 
     def wrap(self, wrapper: Callable[..., Any], on: Any = None) -> AbstractContextManager[None]:
         """A context in which a call goes to `wrapper(original, *arguments)`. On a class, `self` is one."""
-        call = partial(wrapper, self.original(on))
-        return self.replace(lambda *given, **named: call(*given, **named), on)
+        original = self.original(on)
+
+        @functools.wraps(original, updated=())
+        def call(*given: Any, **named: Any) -> Any:
+            return wrapper(original, *given, **named)
+
+        return self.replace(call, on)
 
     def holds(self, objects: dict[str, Any]) -> bool:
         """Whether the installed trainer is as this declaration expects."""
@@ -152,6 +157,11 @@ class Patches:
         for patch in self.declared:
             if patch.target.startswith(starts) and not patch.holds(objects):
                 raise self.changed(patch.target)
+
+    def require(self, how: str, package: str) -> None:
+        """Raise `ConfigError` if `package` cannot be imported. `how` is the command that installs it."""
+        if importlib.util.find_spec(package) is None:
+            raise ConfigError(f"{self.title} is not installed. Install it with: {how}")
 
     def version(self) -> str:
         try:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..errors import ConfigError
 from .base import Backend, Device
+from .framework import Framework, framework_named
 
 
 def detect(model: Any, optimizers: list[Any], group: Any, distributed: bool) -> Backend:
@@ -39,3 +40,8 @@ def device_of(model: Any) -> Device:
     from .paddle.device import PaddleDevice
 
     return PaddleDevice(model)
+
+
+def framework_of(model: Any) -> Framework:
+    torch = sys.modules.get("torch")
+    return framework_named("torch" if torch is not None and isinstance(model, torch.nn.Module) else "paddle")

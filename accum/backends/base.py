@@ -178,6 +178,9 @@ class Device(Protocol):
     def room(self) -> Room:
         """What this process may still allocate. Only a GPU is asked."""
 
+    def held(self) -> int:
+        """The bytes that this process's tensors hold now. Only a GPU is asked."""
+
     def peak(self) -> AbstractContextManager[Callable[[], int]]:
         """Gives a function for the most bytes held above those at the start. Only a GPU is asked."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -10,14 +11,18 @@ import lightning.pytorch
 import pytorch_lightning
 
 from .. import Counters
-from . import checks, saved
-from .order import Order
+from ..backends.framework import framework_named
+from ..runs.ranks import Ranks
+from . import checks, patches, saved
 from .pacing import Pacing
 from .requeue import defer_requeue
+from .resuming import LoaderPosition
 from .takeover import Takeover
 
 if TYPE_CHECKING:
     from ..nequip.evaluation import Evaluation
+    from ..nequip.record import Record
+    from ..nequip.training import Training
 
 
 # Lightning installs both packages, and each one's trainer accepts only its own callbacks.
@@ -26,58 +31,81 @@ class Accumulate(lightning.pytorch.Callback, pytorch_lightning.Callback):  # typ
 
     `training_step` may return "weight" beside "loss", or "terms" with a mapping as "weight". `settings` are
     the `Accumulator`'s `lr_scale`, `max_grad_norm`, `nonfinite`, `overlap`, `noise_scale` and `on_update`.
-    NequIP's own modules need no weights. `max_atoms` is the most of their atoms whose inner tensors are held
-    at once: "auto" is what fits, and None is no limit.
+
+    NequIP's own modules need no weights, and take two more settings. `max_atoms` is the most atoms whose inner
+    tensors are held at once: "auto" is what fits, and None is no limit. With `verify`, the first window's
+    gradient is compared with NequIP's own, and the process then ends, with the status 1 if they differ.
     """
 
-    def __init__(self, *, max_atoms: int | str | None = "auto", **settings: Any) -> None:
-        checks.check_settings(max_atoms, settings)
-        self._max_atoms, self._settings = max_atoms, settings
+    def __init__(
+        self, *, max_atoms: int | str | None = "auto", verify: bool = False, **settings: Any
+    ) -> None:
+        checks.check_settings(max_atoms, verify, settings)
+        self._max_atoms, self._verify, self._settings = max_atoms, verify, settings
+        self._stage = ExitStack()  # open from setup to teardown
+        self._training = ExitStack()  # open from the start of training to its end
+        self._batch = ExitStack()  # open during a batch of evaluation
         self._evaluation: Evaluation | None = None
-        self._cutting = ExitStack()  # open during a batch of it
+        self._record: Record | None = None
         self._takeover: Takeover | None = None
-        self._undo = ExitStack()
-        self._order: Order | None = None
-        self._following = ExitStack()  # open from setup to teardown
-        self._ranks = 1
-        self._loaded: dict[str, Any] = {}  # from the checkpoint that this fit resumes
-        self._final: saved.RankState | None = None  # for a checkpoint that is saved after the fit
+        self._checkpoint: Mapping[str, Any] | None = None  # that this fit resumes, until it has begun
+        self._loaded: dict[str, Any] = {}  # this callback's part of it
+        self._final: dict[str, Any] | None = None  # for a checkpoint that is saved after the fit
+        self._pacing: Pacing | None = None
         self._first_batch = False
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if checks.is_nequips(pl_module):
-            from ..nequip.evaluation import Evaluation
+            from ..nequip import batches, evaluation
+            from ..nequip.patches import check
 
-            self._evaluation = Evaluation(pl_module, self._max_atoms)
+            check()
+            self._evaluation = evaluation.Evaluation(trainer, pl_module, self._max_atoms)
+            self._stage.enter_context(patches.TO_DEVICE.wrap(batches.count_and_move, on=trainer.strategy))
         else:
-            checks.check_no_limit(pl_module, self._max_atoms)
+            checks.check_no_nequip_settings(pl_module, self._max_atoms, self._verify)
         if stage == "fit":
             checks.check_trainer(trainer, pl_module, self._settings)
-            self._loaded, self._final, self._ranks = {}, None, trainer.world_size
-            self._order = Order(trainer, self._following)
+            self._loaded, self._checkpoint = {}, None
+            self._ranks = Ranks(framework_named("torch"), trainer.global_rank, trainer.world_size)
+            self._position = LoaderPosition(trainer, self._stage)
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        self._checkpoint = checkpoint if trainer.state.fn == "fit" else None
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        checkpoint, self._checkpoint, self._record = self._checkpoint, None, None
+        if checks.is_nequips(pl_module) and not self._verify:
+            from ..nequip.record import Record
+
+            self._record = Record(trainer, self._ranks, checkpoint, self._stage)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         # Not earlier: a checkpoint's loop state, the tuner and the sanity check all come first.
-        assert self._order is not None
         self._release()
-        joiner = None
-        if checks.is_nequips(pl_module):
-            from ..nequip.training import Training
-
-            joiner = Training(trainer, self._max_atoms, self._undo)
-        takeover = self._takeover = Takeover(trainer, self._settings, joiner, self._undo)
-        loaded, self._loaded, self._first_batch = self._loaded, {}, True
-        share = saved.parse(loaded, trainer.global_rank, self._ranks) if loaded else None
-        if share is None:
+        loaded, earlier, self._loaded, self._first_batch = self._loaded, self._final or {}, {}, True
+        nequip = self._of_nequip(trainer) if checks.is_nequips(pl_module) else None
+        takeover = Takeover(trainer, self._ranks, self._settings, nequip, self._record, self._training)
+        self._takeover, self._pacing = takeover, None
+        own = saved.parse(loaded, self._ranks.rank, self._ranks.size) if loaded else None
+        if own is None:
             takeover.acc.load_state_dict(Counters(updates=trainer.global_step))
         else:
-            if share.ahead and share.held and self._order.followed:  # its last batch comes again
-                share = share._replace(batches=share.batches - 1, held=share.held[:-1], ahead=False)
-            takeover.restore(share)
+            if own.ahead and own.held and self._position.is_followed:  # its last batch comes again
+                own = own._replace(batches=own.batches - 1, held=own.held[:-1], ahead=False)
+            takeover.restore(own)
         if trainer.ckpt_path:
-            self._order.resume(loaded.get("order", {}), share is not None and share.ahead, self._undo)
-        Pacing(trainer, takeover, self._undo)
-        defer_requeue(trainer, self._undo)
+            self._position.resume(loaded.get("order", {}), own is not None and own.ahead, self._training)
+        self._pacing = Pacing(trainer, takeover, loaded.get("plateau"), self._training)
+        if self._record and nequip:
+            clip = self._settings.get("max_grad_norm") or trainer.gradient_clip_val
+            self._record.begin((loaded or earlier).get("run"), nequip.runner.executor.peak, clip)
+        defer_requeue(trainer, self._ranks, self._training)
+
+    def _of_nequip(self, trainer: Any) -> Training:
+        from ..nequip.training import Training
+
+        return Training(trainer, self._ranks, self._max_atoms, self._verify, self._training)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         assert self._takeover is not None
@@ -90,12 +118,17 @@ class Accumulate(lightning.pytorch.Callback, pytorch_lightning.Callback):  # typ
             )
         self._first_batch = False
 
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._record and self._takeover:
+            validated = (trainer.current_epoch + 1) % (trainer.check_val_every_n_epoch or 1) == 0
+            self._record.write(self._takeover.acc.counters, validated)
+
     def on_validation_batch_start(self, *_: Any, **__: Any) -> None:
         if self._evaluation is not None:
-            self._cutting.enter_context(self._evaluation.cutting())
+            self._batch.enter_context(self._evaluation.cutting())
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
-        self._cutting.close()
+        self._batch.close()
 
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end
@@ -104,25 +137,34 @@ class Accumulate(lightning.pytorch.Callback, pytorch_lightning.Callback):  # typ
         self._release()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._cutting.close()
+        self._batch.close()
         self._release()
         self.teardown(trainer, pl_module, "")
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._following.close()
-        self._evaluation = None
+        self._stage.close()
+        self._evaluation = self._record = None
 
     def _release(self) -> None:
-        self._undo.close()
+        self._training.close()
         takeover, self._takeover = self._takeover, None
         if takeover is not None:
-            self._final = takeover.release()
+            self._final, self._final_window = self._rest(), takeover.release()
+
+    def _rest(self) -> dict[str, Any]:
+        """What a checkpoint holds beside the open window."""
+        plateau, run = (
+            self._pacing and self._pacing.state(),
+            self._pacing and self._record and self._record.state(),
+        )
+        return {"order": self._position.state(), "plateau": plateau, "run": run}
 
     def state_dict(self) -> dict[str, Any]:
-        share = self._final if self._takeover is None else self._takeover.share()
-        if share is None or self._order is None:
+        if self._takeover is not None:
+            return saved.dump(self._takeover.share(), self._ranks, self._rest())
+        if self._final is None or self._loaded:
             return self._loaded
-        return saved.dump(share, self._ranks, self._order.state())
+        return saved.dump(self._final_window, self._ranks, self._final)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._loaded = state_dict

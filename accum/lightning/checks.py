@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import importlib
 import inspect
-import operator
 import sys
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .. import ConfigError, arguments
-
-TESTED_VERSION = "2.6.6"
+from .patches import LIGHTNING
 
 _OWNED_BY_LIGHTNING = {
     "acc_freq": "Trainer(accumulate_grad_batches=...)",
@@ -24,26 +21,6 @@ _OWNED_BY_LIGHTNING = {
     "max_size": "max_atoms, with NequIP,",
     "on_gradients": "the hook on_before_optimizer_step",
 }
-_RELIED_ON = (
-    "strategy.training_step",
-    "strategy.backward",
-    "strategy.optimizer_step",
-    "precision_plugin._after_closure",
-    "fit_loop._load_combined_loader_states",
-    "fit_loop._restarting",
-    "fit_loop.epoch_loop.on_run_start",
-    "fit_loop.on_advance_end",
-    "fit_loop.epoch_loop._batches_that_stepped",
-    "fit_loop.epoch_loop.on_advance_end",
-    "fit_loop.epoch_loop.update_lr_schedulers",
-    "fit_loop.epoch_loop._should_accumulate",
-    "fit_loop.epoch_loop._num_ready_batches_reached",
-    "fit_loop.epoch_loop.automatic_optimization.run",
-    "fit_loop.epoch_loop.automatic_optimization._optimizer_step",
-    "fit_loop.epoch_loop.automatic_optimization._optimizer_zero_grad",
-    "fit_loop.epoch_loop.val_loop.run",
-    "_accelerator_connector.cluster_environment",
-)
 # accum does the work of these methods, so another version of one would never run.
 _BYPASSED = ("pre_backward", "backward", "post_backward", "optimizer_step")
 # NequIP's strategy for compiled models only averages the gradients there, which accum does instead.
@@ -62,19 +39,25 @@ def is_nequips(module: Any) -> bool:
     return base is not None and getattr(module.training_step, "__func__", None) is base.training_step
 
 
-def check_no_limit(module: Any, max_atoms: int | str | None) -> None:
-    if max_atoms not in ("auto", None):
-        raise ConfigError(
-            f"max_atoms is {max_atoms}, but only NequIP's own training_step can be cut, and "
-            f"{type(module).__name__} has another. Leave max_atoms out."
-        )
+def check_no_nequip_settings(module: Any, max_atoms: int | str | None, verify: bool) -> None:
+    for name, value, is_set in (
+        ("max_atoms", max_atoms, max_atoms not in ("auto", None)),
+        ("verify", verify, verify),
+    ):
+        if is_set:
+            raise ConfigError(
+                f"{name} is {value}, but only NequIP's own training_step can be cut and checked, and "
+                f"{type(module).__name__} has another. Leave {name} out."
+            )
 
 
-def check_settings(max_atoms: Any, settings: Mapping[str, Any]) -> None:
+def check_settings(max_atoms: Any, verify: Any, settings: Mapping[str, Any]) -> None:
+    if not isinstance(verify, bool):
+        raise ConfigError(f"verify is {verify!r}, but it must be true or false.")
     if max_atoms not in ("auto", None) and (type(max_atoms) is not int or max_atoms < 1):
         raise ConfigError(f'max_atoms is {max_atoms!r}, but it must be an integer >= 1, "auto" or None.')
     known = [key.name for key in arguments() if key.name not in _OWNED_BY_LIGHTNING]
-    known += ["on_update", "max_atoms"]
+    known += ["on_update", "max_atoms", "verify"]
     for name in settings:
         if name in _OWNED_BY_LIGHTNING:
             raise ConfigError(f"Accumulate takes no {name}. Use {_OWNED_BY_LIGHTNING[name]} instead.")
@@ -83,23 +66,10 @@ def check_settings(max_atoms: Any, settings: Mapping[str, Any]) -> None:
 
 
 def check_trainer(trainer: Any, module: Any, settings: Mapping[str, Any]) -> None:
-    pl = package_of(trainer)
-    for path in _RELIED_ON:
-        try:
-            operator.attrgetter(path)(trainer)
-        except AttributeError:
-            raise ConfigError(
-                f"The trainer of Lightning {pl.__version__} has no `{path}`, which accum relies on. "
-                f"Install the tested version: pip install lightning=={TESTED_VERSION}"
-            ) from None
-    for refusal in _refusals(pl, trainer, module, settings):
+    for refusal in _refusals(package_of(trainer), trainer, module, settings):
         raise ConfigError(refusal)
-    if pl.__version__ != TESTED_VERSION:
-        warnings.warn(
-            f"accum was tested with Lightning {TESTED_VERSION}, and this is {pl.__version__}. Compare a "
-            "short run with one of large batches before you rely on it.",
-            stacklevel=2,
-        )
+    LIGHTNING.check("torch", trainer=trainer)
+    LIGHTNING.warn_if_untested("Compare a short run with one of large batches before you rely on it.")
 
 
 def _refusals(pl: Any, trainer: Any, module: Any, settings: Mapping[str, Any]) -> Iterator[str]:

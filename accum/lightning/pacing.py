@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
-from unittest.mock import patch
 
+import torch
+
+from ..patches import replaced
+from . import patches
 from .takeover import Takeover
 
 
 class Pacing:
-    """Lightning takes it that each window's last batch makes an update, and that it may stop after any."""
+    """Lightning takes it that each window's last batch makes an update, and that it may stop after any.
 
-    def __init__(self, trainer: Any, takeover: Takeover, undo: ExitStack) -> None:
+    `plateau` is the `state()` of the checkpoint from which this fit goes on.
+    """
+
+    def __init__(
+        self, trainer: Any, takeover: Takeover, plateau: Mapping[str, Any] | None, undo: ExitStack
+    ) -> None:
         self._trainer, self._takeover = trainer, takeover
         self._loop = loop = trainer.fit_loop.epoch_loop
         self._steps = loop.automatic_optimization.optim_progress.optimizer.step
@@ -23,15 +30,45 @@ class Pacing:
         self._skipped = False  # whether the last window was
         self._stop_waits = False
         self._first_batch = loop.batch_progress.total.processed
-        for owner, name, replacement in (
-            (loop, "update_lr_schedulers", self._schedule),
-            (loop, "on_advance_end", self._end_batch),
-            (trainer.fit_loop, "on_advance_end", self._end_epoch),
-        ):
-            undo.enter_context(patch.object(owner, name, partial(replacement, getattr(owner, name))))
+        self._plateau_done = -1  # the last epoch after which the plateau schedulers have stepped
+        self._owed = self._make_up_for(plateau) if plateau else {}
+        undo.enter_context(patches.SCHEDULE.wrap(self._schedule, on=loop))
+        undo.enter_context(patches.END_BATCH.wrap(self._end_batch, on=loop))
+        undo.enter_context(patches.END_EPOCH.wrap(self._end_epoch, on=trainer.fit_loop))
+
+    # Lightning saves an epoch's checkpoints before it steps the plateau schedulers, and at a resume skips them.
+
+    def _on_plateau(self) -> list[Any]:
+        return [
+            c for c in self._trainer.lr_scheduler_configs if c.reduce_on_plateau and c.interval == "epoch"
+        ]
+
+    def state(self) -> dict[str, Any] | None:
+        """The step that the plateau schedulers have yet to make for an epoch whose batches are done."""
+        trainer, epoch = self._trainer, self._trainer.current_epoch
+        metrics, progress = trainer.callback_metrics, trainer.fit_loop.epoch_progress.current
+        is_open = progress.started > progress.completed and self._plateau_done < epoch
+        if not (self._on_plateau() and is_open and self._loop._num_ready_batches_reached()):
+            return None
+        values = {c.monitor: float(metrics[c.monitor]) for c in self._on_plateau() if c.monitor in metrics}
+        return {"epoch": epoch, "values": values, "ended": progress.processed > progress.completed}
+
+    def _make_up_for(self, plateau: Mapping[str, Any]) -> Mapping[str, float]:
+        """Returns the values for the step if Lightning will run that epoch's end again, and else makes it."""
+        epoch, values = plateau["epoch"], plateau["values"]
+        if self._trainer.current_epoch <= epoch:
+            return values
+        for config in self._on_plateau() if plateau["ended"] else ():
+            if config.monitor in values and (epoch + 1) % config.frequency == 0:
+                self._trainer.lightning_module.lr_scheduler_step(config.scheduler, values[config.monitor])
+        return {}
+
+    # Lightning's loops.
 
     def _schedule(self, stock: Callable[..., None], interval: str, update_plateau_schedulers: bool) -> None:
         """Lightning calls this straight after each batch, and for plateau schedulers after validation."""
+        if interval == "epoch" and update_plateau_schedulers:
+            self._plateau_done = self._trainer.current_epoch
         if interval != "step" or self._loop._should_accumulate():
             return stock(interval, update_plateau_schedulers)
         if not update_plateau_schedulers:
@@ -43,9 +80,7 @@ class Pacing:
             for config in self._trainer.lr_scheduler_configs:
                 if config.interval == "step" and config.frequency != 1:
                     due = self._steps.current.completed % config.frequency == 0
-                    paced.enter_context(
-                        patch.object(config, "frequency", 1 if due else self._loop.batch_idx + 2)
-                    )
+                    paced.enter_context(replaced(config, "frequency", 1 if due else self._loop.batch_idx + 2))
             return stock(interval, update_plateau_schedulers)
 
     def _settle(self) -> None:
@@ -67,12 +102,15 @@ class Pacing:
     def _end_epoch(self, stock: Callable[[], None]) -> None:
         trainer = self._trainer
         if self._takeover.batches:  # the loader has run out before its length
-            with patch.object(self._loop.batch_progress, "is_last_batch", True):
+            with patches.IS_LAST_BATCH.replace(True, on=self._loop.batch_progress):
                 self._loop.update_lr_schedulers("step", update_plateau_schedulers=False)
             self._loop._batches_that_stepped += 1
         # In the epoch that it resumes, Lightning skips plateau schedulers even when it has their metrics.
         monitors = {config.monitor for config in trainer.lr_scheduler_configs if config.reduce_on_plateau}
-        trained = self._loop.batch_progress.total.processed > self._first_batch
+        trained = self._loop.batch_progress.total.processed > self._first_batch or bool(self._owed)
+        for name, value in self._owed.items():
+            trainer.callback_metrics.setdefault(name, torch.tensor(value, dtype=torch.float64))
+        self._owed = {}
         if trainer.fit_loop.restarting and trained and monitors <= trainer.callback_metrics.keys():
             trainer.fit_loop._restarting = False
         stock()

@@ -5,21 +5,21 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch.distributed
 from lightning.pytorch.utilities import move_data_to_device
 
 from .. import ConfigError
+from ..runs.ranks import Ranks
 
-FORMAT = 2
+FORMAT = 3
 
 
 class RankState(NamedTuple):
-    """One rank's."""
+    """One rank's part of the window that is open."""
 
     batches: int
-    """In the open window."""
+    """How many batches it has in that window."""
     state: dict[str, Any]
-    """The accumulator's."""
+    """The accumulator's `state_dict()`."""
     sizes: list[list[int]]
     """The first axes of the window's batches."""
     equal: bool
@@ -30,18 +30,15 @@ class RankState(NamedTuple):
     """Whether it holds a batch that Lightning has not finished."""
 
 
-def dump(share: RankState, ranks: int, order: dict[str, Any]) -> dict[str, Any]:
-    """Every rank's share of an open window, since only rank 0's checkpoint is written."""
+def dump(own: RankState, ranks: Ranks, rest: Mapping[str, Any]) -> dict[str, Any]:
+    """It holds every rank's part of an open window, since only rank 0's checkpoint is written."""
     # On the CPU, or a rank that unpickles another's tensors would open that rank's device.
-    shares = [move_data_to_device(share._asdict(), "cpu")]
-    if share.batches and ranks > 1:
-        shares *= ranks
-        torch.distributed.all_gather_object(shares, shares[0])
-    return {"format": FORMAT, "ranks": shares, "order": order}
+    on_host = move_data_to_device(own._asdict(), "cpu")
+    return {"format": FORMAT, "ranks": ranks.gather(on_host) if own.batches else [on_host], **rest}
 
 
 def parse(saved: Mapping[str, Any], rank: int, ranks: int) -> RankState:
-    """At a boundary one share serves all ranks."""
+    """This rank's part. Between two windows, one part serves all ranks."""
     number = saved.get("format", 1)
     if number > FORMAT:
         raise ConfigError(

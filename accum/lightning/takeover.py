@@ -6,40 +6,48 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext
-from functools import partial
 from typing import TYPE_CHECKING, Any
-from unittest.mock import patch
 
 import torch.distributed
 
-from .. import Accumulator, ConfigError, Counters, UsageError
+from .. import ConfigError, Counters, UsageError
+from ..runs.ranks import Ranks
+from ..runs.stopping import Stopper, VotingAccumulator
+from . import patches
 from .checks import package_of
 from .saved import RankState
-from .sizes import Sizes
+from .weighing import BatchSizes
 
 if TYPE_CHECKING:
+    from ..nequip.record import Record
     from ..nequip.training import Training
 
 
 class Takeover:
     """Replaces the strategy's backward pass and optimizer step, until `undo` is closed.
 
-    The module's `optimizer_step` and Lightning's loops still run, and so do all hooks. With `joiner`, the
+    The module's `optimizer_step` and Lightning's loops still run, and so do all hooks. With `nequip`, the
     window's batches are held until its last, and that runs them in place of `training_step`.
     """
 
     def __init__(
-        self, trainer: Any, settings: Mapping[str, Any], joiner: Training | None, undo: ExitStack
+        self,
+        trainer: Any,
+        ranks: Ranks,
+        settings: Mapping[str, Any],
+        nequip: Training | None,
+        record: Record | None,
+        undo: ExitStack,
     ) -> None:
         self._trainer, self._module, self._settings = trainer, trainer.lightning_module, settings
         self._pl = package_of(trainer)
         self._loop = loop = trainer.fit_loop.epoch_loop
         self._scaler = getattr(trainer.precision_plugin, "scaler", None)
-        self._sizes = Sizes(trainer)
+        self._sizes = BatchSizes(trainer)
+        self._ranks, self._nequip, self._record = ranks, nequip, record
         self._take(self._stepped())
         self.batches = 0
         """How many batches the open window holds."""
-        self._joiner = joiner
         self._held: list[Any] = []
         self._equal = False  # whether its plain losses count equally, as in a checkpoint of format 1
         self._result: tuple[Any, Any] | None = None  # the loss or terms, and weight, that await `backward`
@@ -47,15 +55,12 @@ class Takeover:
         self._before = 0  # batches of the window that Lightning has finished
 
         strategy, optimization = trainer.strategy, loop.automatic_optimization
-        for owner, name, replacement in (
-            (strategy, "training_step", partial(self._training_step, strategy.training_step)),
-            (strategy, "backward", self._backward),
-            (strategy, "optimizer_step", self._optimizer_step),
-            (optimization, "run", partial(self._run_batch, optimization.run)),
-            (optimization, "_optimizer_zero_grad", partial(self._aside, optimization._optimizer_zero_grad)),
-            (loop.val_loop, "run", partial(self._aside, loop.val_loop.run)),
-        ):
-            undo.enter_context(patch.object(owner, name, replacement))
+        undo.enter_context(patches.TRAINING_STEP.wrap(self._training_step, on=strategy))
+        undo.enter_context(patches.BACKWARD.replace(self._backward, on=strategy))
+        undo.enter_context(patches.OPTIMIZER_STEP.replace(self._optimizer_step, on=strategy))
+        undo.enter_context(patches.RUN_BATCH.wrap(self._run_batch, on=optimization))
+        undo.enter_context(patches.ZERO_GRAD.wrap(self._aside, on=optimization))
+        undo.enter_context(patches.VALIDATE.wrap(self._aside, on=loop.val_loop))
 
     # The optimizer.
 
@@ -63,16 +68,29 @@ class Takeover:
         return self._module.optimizers().optimizer
 
     def _take(self, optimizer: Any) -> None:
-        model, ranks = self._trainer.strategy.model, self._trainer.world_size
-        self.acc = Accumulator(
+        model, most = self._trainer.strategy.model, self._trainer.gradient_clip_val
+        gradients: dict[str, Any] = {"on_gradients": self._hooks_and_clip}
+        if not self._needs_gradients():  # which spares a wait for the device. The rule is PyTorch's.
+            gradients = {"clip": (lambda norm: min(1.0, most / (norm + 1e-6))) if most else None}
+        self.acc = VotingAccumulator(
+            Stopper(self._ranks),
             model,
             optimizer,
             scaler=self._scaler,
-            group=torch.distributed.group.WORLD if ranks > 1 and model is self._module else None,
-            on_gradients=self._hooks_and_clip,
+            group=torch.distributed.group.WORLD if self._ranks.size > 1 and model is self._module else None,
+            **gradients,
             **self._settings,
         )
         self._optimizer = optimizer
+
+    def _needs_gradients(self) -> bool:
+        """Whether anything but a clip by the norm comes between the window's gradient and the update."""
+        hooks = [each.on_before_optimizer_step for each in (self._module, *self._trainer.callbacks)]
+        hooks += [self._module.configure_gradient_clipping, self._module.clip_gradients]
+        homes = {getattr(hook, "__module__", "").partition(".")[2].removeprefix("pytorch.") for hook in hooks}
+        is_stock = homes <= {"core.hooks", "core.module", "callbacks.callback"}
+        by_value = self._trainer.gradient_clip_algorithm == "value"
+        return self._nequip is None or self._scaler is not None or by_value or not is_stock
 
     def _follow_optimizer(self) -> None:
         """A hook may have replaced it."""
@@ -103,7 +121,7 @@ class Takeover:
         return RankState(self.batches, state, list(self._sizes.seen), self._equal, list(self._held), ahead)
 
     def restore(self, share: RankState) -> None:
-        if share.held and self._joiner is None:
+        if share.held and self._nequip is None:
             raise ConfigError(
                 "The checkpoint holds batches for NequIP's own training_step, and this module has another. "
                 "Resume with the module that saved it, or from a checkpoint saved between windows."
@@ -158,7 +176,7 @@ class Takeover:
             return self.acc.counters.skipped > skips
 
         try:
-            with self._joiner.averaging_unless(skipped) if self._joiner else nullcontext():
+            with self._nequip.averaging_unless(skipped) if self._nequip else nullcontext():
                 outputs = stock(*args)
             self._before = self.batches
             return outputs
@@ -166,8 +184,8 @@ class Takeover:
             self._in_batch = False
 
     def _training_step(self, stock: Callable[..., Any], batch: Any, *rest: Any) -> Any:
-        if self._joiner is not None:
-            return self._hold(self._joiner, batch, *rest)
+        if self._nequip is not None:
+            return self._hold(self._nequip, batch, *rest)
         # Lightning would let DDP reduce in the window's last batch.
         with getattr(self._trainer.strategy, "block_backward_sync", nullcontext)():
             output = stock(batch, *rest)
@@ -178,21 +196,19 @@ class Takeover:
         self._result = given.get("terms", given.get("loss")), weight
         return _for_lightning(output) if "terms" in given else output
 
-    def _hold(self, joiner: Training, batch: Any, batch_idx: int) -> Any:
+    def _hold(self, nequip: Training, batch: Any, batch_idx: int) -> Any:
         self._held.append(batch)
         self.batches += 1
         if self._loop._should_accumulate():
             return torch.zeros((), device=self._module.device)
-        with self.acc.micro_step(last=False) as step:
-            loss = joiner.backward(step, self._held, batch_idx)
-            self._held = []
+        loss, self._held = nequip.add(self.acc, self._held, batch_idx), []
         return loss
 
     def _backward(self, closure_loss: Any, optimizer: Any) -> Any:
         """`closure_loss` is already divided by the window's nominal length, so only the hooks see it."""
         # The base class's methods call the hooks, and leave the loss scale to the accumulator.
         hooks, precision = self._pl.plugins.Precision, self._trainer.precision_plugin
-        if self._result is None:  # the joiner has run the window's passes, or will
+        if self._result is None:  # NequIP's part has run the window's passes, or will
             if not self._held:
                 hooks.pre_backward(precision, closure_loss, self._module)
                 hooks.post_backward(precision, closure_loss, self._module)
@@ -217,7 +233,9 @@ class Takeover:
             self._closing = False
         if self.batches:  # they were joined, the last returned None, or the module ran the closure beforehand
             self.batches = 0
-            self.acc.flush()
+            if (update := self.acc.flush()) and self._record and self._nequip:
+                last = self._loop._num_ready_batches_reached()
+                self._record.count(update, self.acc.counters, *self._nequip.trained, last)
         self._forget_window()
         return loss
 

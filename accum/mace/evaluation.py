@@ -6,31 +6,45 @@ MACE's own functions see whole batches, and only the model sees pieces.
 from __future__ import annotations
 
 import inspect
+import logging
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
-from unittest.mock import patch
 
 import torch
-from mace.tools.torch_geometric import Batch
 
-from .pieces import PREDICTIONS, Passes, bare
+from ..passes.pooling import Exchanges
+from ..passes.runner import Runner
+from ..runs.ranks import Ranks
+from . import patches
+from .potential import PREDICTIONS, MaceBatch, MacePotential
 
 _REPORTED = (*PREDICTIONS, "interaction_energy", "charges")
 
 
-class _Inputs(dict[str, Any]):
-    """The model is given a batch as a dict, which no longer says where its frames begin."""
+class Inputs(dict[str, Any]):
+    """A batch as the dict that the model is given, which still knows the batch."""
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: Any) -> None:
         super().__init__(iter(batch))
         self.batch = batch
+
+
+def remembering_batches() -> AbstractContextManager[None]:
+    """In this context a model that MACE calls is given `Inputs`."""
+    return patches.TO_DICT.replace(lambda batch: Inputs(batch))
+
+
+def bare(model: Any) -> Any:
+    """DDP's forward pass holds a collective, and ranks have different numbers of pieces."""
+    return model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
 
 
 class _InPieces:
     """Stands in for the model."""
 
-    def __init__(self, model: Any, passes: Passes) -> None:
-        self._model, self._passes = model, passes
+    def __init__(self, model: Any, predict: Callable[..., dict[str, Any]]) -> None:
+        self._model, self._predict = model, predict
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
@@ -39,21 +53,36 @@ class _InPieces:
         self._model.to(device)
         return self
 
-    def __call__(self, inputs: _Inputs, **wanted: bool) -> dict[str, Any]:
-        def call(model: Any, own: dict[str, Any]) -> dict[str, Any]:
-            outputs = model(dict(own), **wanted)
-            return {name: outputs[name].detach() for name in _REPORTED if outputs.get(name) is not None}
-
-        parts = self._passes.run(self._model, inputs.batch, call, lambda run, pieces: list(map(run, pieces)))
-        if len(parts) == 1:
-            return parts[0]
-        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    def __call__(self, inputs: Inputs, **keywords: bool) -> dict[str, Any]:
+        return self._predict(MaceBatch.of(inputs.batch), keywords)
 
 
-def in_pieces(passes_of: Callable[[Any], Passes], stock: Callable[..., Any], *args: Any, **named: Any) -> Any:
-    """Stands in for `stock`, one of whose arguments is a model, and runs it."""
-    given = inspect.signature(stock).bind(*args, **named).arguments
-    name = "model" if "model" in given else "foundation_model"
-    model = bare(given[name])  # DDP's forward holds a collective, and ranks have different numbers of pieces
-    with patch.object(Batch, "to_dict", lambda batch: _Inputs(batch)):
-        return stock(**{**given, name: _InPieces(model, passes_of(model))})
+class Evaluator:
+    """With `ranks`, every rank is given the same batches, runs a part of each, and gets all the outputs."""
+
+    def __init__(self, max_atoms: int | str | None, readers: int, ranks: Ranks | None = None) -> None:
+        self._max_atoms, self._readers, self._ranks = max_atoms, readers, ranks
+        self._potential: MacePotential | None = None
+
+    def run(self, stock: Callable[..., Any], *args: Any, **named: Any) -> Any:
+        """Call `stock`, one of whose arguments is a model, with that model in pieces."""
+        given = inspect.signature(stock).bind(*args, **named).arguments
+        name = "model" if "model" in given else "foundation_model"
+        model = bare(given[name])
+        if self._potential is None or self._potential.model is not model:
+            self._potential = MacePotential(model, {}, _REPORTED)
+            self._runner = Runner(
+                self._potential,
+                self._max_atoms,
+                setting="--max_atoms",
+                readers=self._readers,
+                say=logging.info,
+                announces=True,
+            )
+        with remembering_batches():
+            return stock(**{**given, name: _InPieces(model, self._predict)})
+
+    def _predict(self, batch: MaceBatch, keywords: dict[str, bool]) -> dict[str, Any]:
+        assert self._potential is not None
+        self._potential.keywords, ranks = keywords, self._ranks
+        return self._runner.predict(batch, ranks and Exchanges(ranks.gather, ranks.rank, ranks.size, 1))

@@ -26,21 +26,12 @@ class Flags:
         """Out of `args`, which is then MACE's own."""
         return cls(**{field.name: vars(args).pop(field.name) for field in fields(cls)})
 
-    @property
-    def asked(self) -> list[str]:
-        """Those that need accum inside MACE's training."""
-        given = {
-            **vars(self),
-            "acc_freq": self.acc_freq > 1,
-            "max_atoms": self.max_atoms not in (None, "none"),
-        }
-        return [f"--{name}" for name, value in given.items() if value]
-
     def check(self, args: argparse.Namespace) -> None:
-        if args.lbfgs and self.asked:
+        own_loop = {**vars(self), "acc_freq": self.acc_freq > 1, "max_atoms": None}
+        for name in (name for name, is_set in own_loop.items() if is_set and args.lbfgs):
             raise ConfigError(
-                f"--lbfgs cannot be used with {self.asked[0]}, because L-BFGS makes its own passes. It "
-                "already sums over the whole training set, so drop that flag, and lower --batch_size instead."
+                f"--lbfgs cannot be used with --{name}, because L-BFGS makes one update of the whole training "
+                "set, in a loop of its own. Drop that flag; --max_atoms keeps it within memory."
             )
         if self.global_batch_size and self.acc_freq > 1:
             raise ConfigError("--global_batch_size takes the place of --acc_freq. Keep only one.")

@@ -7,16 +7,14 @@ import logging
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import IO, Any
-from unittest.mock import patch
 
 from .. import AccumError, ConfigError
 from ..errors import says_out_of_memory
 from ..runs import files
-from . import internals
+from . import patches
 
 
 class Preparation:
@@ -29,15 +27,10 @@ class Preparation:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Around MACE's `run`."""
-        tools = internals.module("tools")
         try:
             with self._held as held:
-                held.enter_context(
-                    patch.object(tools, "setup_logger", partial(self._log, tools.setup_logger))
-                )
-                held.enter_context(
-                    patch.object(internals.module("data.utils"), "open", self._open, create=True)
-                )
+                held.enter_context(patches.SETUP_LOGGER.wrap(self._log))
+                held.enter_context(patches.OPEN.replace(self._open))
                 yield
         except Exception as error:
             if self._over or isinstance(error, AccumError) or says_out_of_memory(error):

@@ -4,30 +4,31 @@ from __future__ import annotations
 
 import argparse
 import copy
+import logging
 import math
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
 from .. import ConfigError
-from . import dealing, evaluation, internals, loop, state
+from ..runs import files, identity
+from ..runs.folder import Folder, Start
+from ..runs.stopping import Stopper
+from ..runs.verify import Way
+from . import lbfgs, patches, ranks, run_files, state
+from .evaluation import Evaluator
 from .flags import Flags
-from .folder import Folder, Start, save_checkpoint
-from .order import Order
-from .pieces import Passes
+from .loop import ResumableLoop
 from .preparing import Preparation
-from .team import Team
-from .verify import verify
+from .sampler import WindowSampler
+from .step import Step, verify
 
 _FOLDERS = ("log_dir", "model_dir", "checkpoints_dir", "results_dir", "downloads_dir")
-# Every rank calls these together, on the same batches.
-_EVALUATORS = ("tools.train:evaluate", "tools.tables_utils:evaluate", "cli.visualise_train:model_inference")
-_LABELLERS = ("tools.multihead_tools:generate_pseudolabels_for_configs", "data:estimate_e0s_from_foundation")
+_E0S = "Atomic Energies used (z: eV) for head"
 
 
 class _Verified(BaseException):
@@ -40,99 +41,134 @@ class _Verified(BaseException):
 class Session:
     def __init__(self, args: argparse.Namespace, flags: Flags) -> None:
         self._args, self._flags, self._start = args, flags, Start()
-        self._max_atoms = None if flags.max_atoms == "none" else flags.max_atoms or "auto"
         args.batch_size = flags.global_batch_size or args.batch_size
+        max_atoms = None if flags.max_atoms == "none" else flags.max_atoms or "auto"
         # Without a number of atoms, a window takes the memory of one of its batches at most.
-        self._max_frames = math.inf if isinstance(self._max_atoms, int) else args.batch_size
+        self._way = Way(max_atoms, max_frames=math.inf if isinstance(max_atoms, int) else args.batch_size)
         self._preparation = Preparation("--global_batch_size" if flags.global_batch_size else "--batch_size")
 
     def run(self, stock_run: Callable[[argparse.Namespace], None]) -> int:
-        """The exit status."""
+        """Returns the exit status."""
         args, flags = self._args, self._flags
         with ExitStack() as stack, self._preparation.watching():
-            full, _ = internals.module("tools").check_args(copy.copy(args))
-            self._team = team = Team(args, deals=bool(flags.global_batch_size))
-            self._folder = Folder(full, stack)
-            ranks = "any" if flags.global_batch_size else team.size
+            full, _ = patches.CHECK_ARGS.original()(copy.copy(args))
+            self._ranks = ranks.start(args, bool(flags.global_batch_size), stack)
             ours = {"--global_batch_size": flags.global_batch_size, "--acc_freq": flags.acc_freq}
-            self._recipe = state.recipe_of(full, {**ours, "The number of ranks": ranks})
+            count = "any" if flags.global_batch_size else self._ranks.size
+            self._recipe = state.recipe_of(full, {**ours, "The number of ranks": count})
+            self._files = run_files.MaceFiles(full, self._recipe)
+            self._folder = Folder(self._files, stack)
             if flags.verify:
                 vars(args).update({name: getattr(full, name) for name in _FOLDERS})
                 args.work_dir, args.wandb = stack.enter_context(tempfile.TemporaryDirectory()), False
             else:
-                self._start = team.on_first(partial(self._folder.choose, flags.resume, self._recipe))
-                args.restart_latest = self._start.restarts
+                self._start, args.restart_latest = self._ranks.on_first(self._choose)
+                self._files.restarts = args.restart_latest
+            status = 0
             if self._start.finished:
-                team.on_first(partial(print, self._start.finished))
-                team.close()
-                return 0
-            if team.deals:
-                args.distributed = False
-                stack.enter_context(dealing.as_one_process(team))
-            for place, replacement in self._replacements().items():
-                module, _, name = place.partition(":")
-                owner = internals.module(module)
-                stack.enter_context(patch.object(owner, name, partial(replacement, getattr(owner, name))))
-            try:
-                stock_run(args)
-            except _Verified as verified:
-                team.close()
-                return verified.status
-            self._preparation.end(writes=not flags.verify)  # --dry_run never gets to the training
-            if team.rank == 0 and not args.dry_run:
-                self._folder.mark_finished()
-            if team.deals:
-                team.close()
+                self._ranks.on_first(partial(print, self._start.finished))
+            else:
+                status = self._run_stock(stock_run, stack)
+            if self._ranks.size > 1:
+                ranks.end()
+        return status
+
+    def _choose(self) -> tuple[Start, bool]:
+        """Where the run begins, and whether that is MACE's own checkpoint. It writes nothing."""
+        self._folder.lock_if_used_before()
+        start = self._folder.resume() if self._flags.resume else Start()
+        restarts = bool(
+            not start.saved and self._files.epochs() and (self._flags.resume or self._args.restart_latest)
+        )
+        if restarts and self._flags.resume:
+            start.warnings.append(
+                "accum: there is no state of accum's here, so this goes on from MACE's own checkpoint, as "
+                "--restart_latest does. That begins its epoch again, with a new EMA."
+            )
+        return start, restarts
+
+    def _run_stock(self, stock_run: Callable[[argparse.Namespace], None], stack: ExitStack) -> int:
+        args, alone = self._args, Evaluator(self._way.max_atoms, self._args.num_workers)
+        shares = self._flags.global_batch_size and self._ranks.size > 1
+        together = partial(
+            self._evaluate_together, Evaluator(self._way.max_atoms, args.num_workers, self._ranks)
+        )
+        stack.enter_context(patches.TRAIN.wrap(self._train))
+        stack.enter_context(patches.TORCH.replace(files.WithSave(torch, run_files.save_model)))
+        for patch in patches.EVALUATORS:
+            stack.enter_context(patch.wrap(together if shares else alone.run))
+        for patch in patches.LABELLERS:
+            stack.enter_context(patch.wrap(alone.run))
+        self._hiding_e0s = stack.enter_context(ExitStack())
+        if self._start.saved or self._files.restarts:  # MACE would log those of the data, which are not used
+            logging.root.addFilter(hide := lambda record: not str(record.msg).startswith(_E0S))
+            self._hiding_e0s.callback(logging.root.removeFilter, hide)
+        try:
+            stock_run(args)
+        except _Verified as verified:
+            return verified.status
+        self._preparation.end(writes=not self._flags.verify)  # --dry_run never gets to the training
+        if self._ranks.rank == 0 and not args.dry_run:
+            self._files.mark_finished()
         return 0
 
-    def _replacements(self) -> dict[str, Callable[..., Any]]:
-        """What stands in for each function of MACE that runs a model. Each is first given the original."""
-        if self._args.lbfgs:
-            return {"tools:train": self._train}
-        team, options = self._team, ("evaluating", self._max_atoms, math.inf, self._args.num_workers)
-        own = lru_cache(maxsize=1)(lambda model: Passes(model, *options))
-        shared = lru_cache(maxsize=1)(lambda model: dealing.SharedPasses(team, model, *options))
-
-        def together(*given: Any, **named: Any) -> Any:
-            with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(self._args.seed)  # which shuffles the test sets
-                return evaluation.in_pieces(shared, *given, **named)
-
-        alone = partial(evaluation.in_pieces, own)
-        return {
-            "tools:train": self._train,
-            **dict.fromkeys(_EVALUATORS, together if team.deals else alone),
-            **dict.fromkeys(_LABELLERS, alone),
-        }
+    def _evaluate_together(self, evaluator: Evaluator, *given: Any, **named: Any) -> Any:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self._args.seed)  # which shuffles the test sets
+            return evaluator.run(*given, **named)
 
     def _train(self, stock_train: Callable[..., None], **arguments: Any) -> None:
-        flags, team, start, loader = self._flags, self._team, self._start, arguments["train_loader"]
+        flags, saved, loader = self._flags, self._start.saved, arguments["train_loader"]
+        sampler = WindowSampler(loader, flags.acc_freq, self._ranks, bool(flags.global_batch_size))
         if flags.verify:
             self._preparation.end(writes=False)
-            raise _Verified(
-                0 if verify(arguments, flags.acc_freq, self._max_atoms, self._max_frames, team) else 1
-            )
-        progress, tensors = state.Progress(self._recipe, frames=len(loader.dataset)), dict[str, Any]()
-        if start.path:
-            progress, tensors = state.read(start.path)
-            loop.require_fit(arguments, progress, tensors, start.path)
-        elif (
-            start.restarts and not arguments["start_epoch"] and max(self._folder.epochs().values(), default=0)
-        ):
+            raise _Verified(0 if verify(arguments, self._way, sampler, self._ranks) else 1)
+        progress, tensors = state.read(saved.path) if saved else (state.Progress(self._recipe), {})
+        if saved:
+            state.require_same_model(arguments["model"].state_dict(), tensors["model"], saved.path)
+        elif self._files.restarts and not arguments["start_epoch"] and max(self._files.epochs().values()):
             raise ConfigError(
                 f"MACE's checkpoints in {self._args.checkpoints_dir} do not load into this model, so it "
                 "would begin anew over them. Check the flags, or begin another run with another --name."
             )
-        team.gather(None)  # every rank has read what it goes on from
-        team.on_first(partial(self._folder.claim, start, progress if tensors else None))
+        self._ranks.gather(None)  # every rank has read what it goes on from
+        progress.data = self._ranks.on_first(self._claim)
         self._preparation.end()
-        progress.finished = 0
+        self._hiding_e0s.close()
+        if saved or self._files.restarts:
+            _log_e0s(
+                tensors.get("model") or arguments["model"].state_dict(), list(arguments["valid_loaders"])
+            )
+        progress.finished, progress.frames = 0, len(loader.dataset)
+        if identity.affect_validation(self._start.changes):
+            progress.new_validation_sets.append(len(progress.losses))
         if self._args.lbfgs:
             io = arguments["checkpoint_handler"].io
-            with patch.object(io, "save", partial(save_checkpoint, io, True)):
+            in_pieces = lbfgs.InPieces(arguments["model"], self._way.max_atoms, self._args.num_workers)
+            with (
+                patches.SAVE.replace(partial(run_files.save_checkpoint, io, True), on=io),
+                patches.LBFGS_STEP.wrap(in_pieces.step),
+            ):
                 return stock_train(**arguments)
-        passes = Passes(
-            arguments["model"], "training", self._max_atoms, self._max_frames, self._args.num_workers
+        stopper = Stopper(self._ranks)
+        step = Step(arguments, self._way, sampler, stopper, self._args.num_workers)
+        ResumableLoop(arguments, step, sampler, stopper, self._files, progress, tensors).run(stock_train)
+
+    def _claim(self) -> dict[str, Any]:
+        """Take the folder. Returns the identity of the data."""
+        data = self._folder.data.state()
+        self._folder.claim(
+            self._start, logging.warning, is_fresh=not (self._start.saved or self._files.restarts)
         )
-        order = Order(loader, flags.acc_freq, team)
-        loop.Loop(arguments, passes, order, team, self._folder, progress, tensors).run(stock_train)
+        return data
+
+
+def _log_e0s(weights: Mapping[str, Any], heads: list[str]) -> None:
+    """Log the E0s of a checkpoint in MACE's own words."""
+    found = {name.rpartition(".")[2]: value for name, value in weights.items()}
+    if "atomic_energies" in found:
+        elements = found["atomic_numbers"].tolist()
+        for head, energies in zip(
+            heads, found["atomic_energies"].reshape(-1, len(elements)).tolist(), strict=False
+        ):
+            logging.info(f"{_E0S} {head}: {dict(zip(elements, energies, strict=True))} (the checkpoint's)")

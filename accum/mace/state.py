@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
@@ -13,9 +14,9 @@ import torch
 
 from .. import ConfigError, Counters
 from ..runs import files
-from ..runs.journal import Tally
+from ..runs.journal import RunTotals
 
-FORMAT = 1
+FORMAT = 2
 _FREE = re.compile(
     r"config|\w+_dir|device|distributed|launcher|log_level|plot\w*|error_table|num_workers|pin_memory|wandb\w*"
     r"|max_num_epochs|restart_latest|\w*test\w*|keep_checkpoints|save_\w+|dry_run|skip_evaluate_heads"
@@ -25,7 +26,7 @@ _FREE = re.compile(
 
 @dataclass
 class Progress:
-    """A boundary between two updates."""
+    """Where a run is, between two updates. The fields' names are those in the file."""
 
     recipe: dict[str, str]
     start_epoch: int = 0
@@ -39,13 +40,17 @@ class Progress:
     losses: list[float] = field(default_factory=list)
     """Of every validation so far, head by head."""
     counters: dict[str, Any] = field(default_factory=lambda: asdict(Counters()))
-    tally: dict[str, Any] = field(default_factory=lambda: asdict(Tally()))
+    tally: dict[str, Any] = field(default_factory=lambda: asdict(RunTotals()))
     results: int = 0
-    """The bytes of MACE's file of results."""
+    """The length in bytes of MACE's file of results."""
     frames: int = 0
-    """Of the training set."""
+    """The frames of the training set."""
     finished: int = 0
     """`--max_num_epochs`, once the models are written."""
+    data: dict[str, Any] | None = None
+    """The identity of the data. Format 1 has none."""
+    new_validation_sets: list[int] = field(default_factory=list)
+    """The places in `losses` from which on the validation data was another."""
 
 
 def recipe_of(args: argparse.Namespace, ours: dict[str, Any]) -> dict[str, str]:
@@ -62,6 +67,22 @@ def require_recipe(recipe: dict[str, str], saved: dict[str, str], path: Path) ->
                 f"{name} is {value:.200}, but {path} was trained with {saved[name]:.200}. Nothing was "
                 f"changed.{follows} Set it back, or begin another run with another --name."
             )
+
+
+def require_same_model(own: Mapping[str, Any], saved: Mapping[str, Any], path: Path) -> None:
+    """The flags are the same, but other data may have brought other elements. Both are state dicts."""
+    names = {**own, **saved}
+    changes = [n for n in names if getattr(own.get(n), "shape", None) != getattr(saved.get(n), "shape", None)]
+    changes += [
+        n
+        for n in names
+        if not changes and n.endswith("atomic_numbers") and own[n].tolist() != saved[n].tolist()
+    ]
+    if changes:
+        raise ConfigError(
+            f"Since {path} was saved, the model's {changes[0]} has changed, as it does when the data has other "
+            "elements. Nothing was written. Put the files back, or begin another run with another --name."
+        )
 
 
 def write(path: Path, progress: Progress, tensors: dict[str, Any]) -> None:

@@ -2,69 +2,89 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from nequip.data import AtomicDataDict as Keys
 from nequip.data._key_registry import get_field_type
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .. import ConfigError
+from ..passes.potential import Counts, counts_of_graph
 
 Data = dict[str, Any]
 _EDGES = Keys.EDGE_INDEX_KEY  # the centres, then their neighbours
+_counted = WeakIdKeyDictionary()  # by the tensor of a batch's edges, for as long as that lives
 
 
 def kind_of(field: str) -> str | None:
-    """One of "graph", "node" and "edge", or None if it is not registered."""
+    """One of "graph", "node" and "edge", or None if the field is not registered."""
     return get_field_type(field, error_on_unregistered=False)
 
 
-def joined(parts: list[Data]) -> Data:
-    return {field: torch.cat([part[field] for part in parts]) for field in parts[0]}
+def _counts(data: Data) -> Counts:
+    if data[_EDGES] not in _counted:
+        atoms = data[Keys.NUM_NODES_KEY].view(-1).cpu().numpy()
+        _counted[data[_EDGES]] = counts_of_graph(atoms, data[_EDGES][0].cpu().numpy())
+    return _counted[data[_EDGES]]
 
 
-def detached(data: Data) -> Data:
-    return {field: value.detach() for field, value in data.items()}
+def count_and_move(move: Callable[..., Any], batch: Any, *args: Any, **named: Any) -> Any:
+    """Stands in for the move to the device, after which counting a batch's edges would mean a wait."""
+    if not (isinstance(batch, dict) and {_EDGES, Keys.NUM_NODES_KEY} <= batch.keys()):
+        return move(batch, *args, **named)
+    counts, moved = _counts(batch), move(batch, *args, **named)
+    _counted[moved[_EDGES]] = counts
+    return moved
 
 
-class Batch:
-    """Some batches as one."""
+class NequipBatch(NamedTuple):
+    data: Data
+    counts: Counts
+    is_whole: bool = True
+    """False for some frames of a batch."""
 
-    def __init__(self, batches: list[Data]) -> None:
-        self.data: Data = Keys.batched_from_list(batches)
-        atoms, frame_of = self.data[Keys.NUM_NODES_KEY].view(-1), self.data[Keys.BATCH_KEY]
-        edges = torch.bincount(frame_of[self.data[_EDGES][0]], minlength=len(atoms))
-        self.atoms, self.edges = torch.stack([atoms, edges]).cpu().numpy()
-        """Of each frame."""
-        self._starts = np.concatenate([[0], self.atoms.cumsum()])
+    @classmethod
+    def of(cls, batches: Sequence[Data], needed: Collection[str] = ()) -> NequipBatch:
+        """Some batches as one. A field that only some have is left out, unless it is `needed`."""
+        batches = [Keys.with_batch_(batch.copy()) for batch in batches]
+        shared = set.intersection(*map(set, batches))
+        for field in sorted({field for batch in batches for field in batch if field in needed} - shared):
+            raise ConfigError(
+                f"Only some of a window's frames have the field {field!r}, which the model or the loss reads. "
+                "Give it to all. A label may be NaN, if its term has ignore_nan."
+            )
+        data = Keys.batched_from_list([{k: v for k, v in batch.items() if k in shared} for batch in batches])
+        each = [_counts(batch)[:3] for batch in batches]
+        return cls(data, Counts(*map(np.concatenate, zip(*each, strict=True))))
 
-    def frames(self, where: slice) -> Data:
-        if where == slice(0, len(self.atoms)):
-            return self.data.copy()
-        part = self._part(where, slice(int(self._starts[where.start]), int(self._starts[where.stop])))
-        part[Keys.BATCH_KEY] = part[Keys.BATCH_KEY] - where.start
-        return part
+    def take(self, frames: slice) -> NequipBatch:
+        """Each frame's edges are consecutive, as NequIP collates them."""
+        counts = self.counts
+        atoms, edges = (
+            slice(int(each[: frames.start].sum()), int(each[: frames.stop].sum())) for each in counts[:2]
+        )
+        return NequipBatch(self._part(frames, atoms, edges), counts.of(frames), False)
 
-    def sample(self, frame: int, count: int) -> Data:
-        """A frame's first `count` atoms, with as many edges as they have. It only stands for their cost."""
-        start = int(self._starts[frame])
-        part = self._part(slice(frame, frame + 1), slice(start, start + count))
+    def sample(self, frame: int, count: int) -> NequipBatch:
+        """The frame's first atoms with their edges, which are made to come from those atoms too."""
+        one = self.take(slice(frame, frame + 1))
+        part = one._part(slice(0, 1), slice(0, count), (one.data[_EDGES][0] < count).nonzero().view(-1))
         centres, others = part[_EDGES]
         part[_EDGES] = torch.stack([centres, (centres + 1 + others % (count - 1)) % count])
-        part[Keys.BATCH_KEY] = part[Keys.BATCH_KEY] - frame
         part[Keys.NUM_NODES_KEY] = torch.full_like(part[Keys.NUM_NODES_KEY], count)
-        return part
+        return NequipBatch(part, Counts(np.array([count]), np.array([len(centres)])), False)
 
-    def _part(self, frames: slice, atoms: slice) -> Data:
-        heard = {
-            field: ((index[0] >= atoms.start) & (index[0] < atoms.stop)).nonzero().view(-1)
-            for field, index in self.data.items()
-            if _EDGES in field  # as NequIP tells further lists of neighbours
-        }
-        rows = {"graph": frames, "node": atoms, "edge": heard[_EDGES]}
-        part = {}
+    def _part(self, frames: slice, atoms: slice, edges: Any) -> Data:
+        rows, part = {"graph": frames, "node": atoms, "edge": edges}, {}
         for field, value in self.data.items():
-            if field in heard:
-                part[field] = value[:, heard[field]] - atoms.start
+            if field == _EDGES:
+                part[field] = value[:, edges] - atoms.start
+            elif _EDGES in field:  # which is how NequIP tells a further list of neighbours
+                part[field] = value[:, (value[0] >= atoms.start) & (value[0] < atoms.stop)] - atoms.start
             else:
                 part[field] = value[rows[kind]] if (kind := kind_of(field)) else value
+        part[Keys.BATCH_KEY] = part[Keys.BATCH_KEY] - frames.start
         return part

@@ -1,96 +1,123 @@
-"""NequIP's own loss over all ranks' frames, as a function of this rank's predictions."""
+"""NequIP's own loss on a window's frames joined, over all ranks.
+
+An RMSE, a maximum or a mean over types is no sum over batches, so no weights could make it exact.
+"""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
-import torch.distributed
+import torch
 from nequip.data.stats import _MeanX
 from torchmetrics import Metric
 
-from .batches import Data
+from ..passes.potential import Loss, Outputs, Pool, alone
+from . import patches
+from .batches import Data, NequipBatch
+from .potential import NequipPotential, fields_read_by
 
 
-class Loss:
-    """Of one window. It may be called any number of times, and the ranks meet only twice.
+class NequipTraining(NequipPotential):
+    """The module's own step computes a window's loss, or else is run afterwards, by `log`."""
 
-    A metric pools its states over the ranks, such as a sum and a count, and then computes its value. So the
-    other ranks' states are fetched once, and stand in for that collective. Those of the first meeting come
-    from stand-in predictions. They hold the true counts, which is all that the gradient of a mean needs, so
-    each piece can run once. `backward_pieces` checks that against the states of the second.
-    """
+    pooled = "values"
 
-    def __init__(self, manager: Any, target: Data, rank: int, ranks: int) -> None:
-        self._manager = copy.deepcopy(manager)  # the module's own also sums over the epoch
-        self._target, self._rank, self._ranks = target, rank, ranks
-        self._states: list[list[Any]] = []
-        self._settled = ranks == 1
-
-    def __call__(self, output: Data) -> Any:
-        if self._ranks > 1 and not self._states:
-            self._meet(output)
-        with self.pooled(self._manager):
-            loss = self._manager(output, self._target)["weighted_sum"]
-        if not loss.requires_grad:  # none of this rank's frames has a label
-            loss = loss + sum(value[:0].sum() for value in output.values() if value.requires_grad)
-        # The ranks' gradients add up to the whole, and the accumulator takes their mean.
-        return loss if self._ranks == 1 else loss.detach() + (loss - loss.detach()) * self._ranks
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, module = trainer, trainer.lightning_module
+        self._managers = [each for each in (module.loss, module.train_metrics) if each is not None]
+        super().__init__(module, self._autocast_forward, fields_read_by(self._managers))
+        self.begin(0)
+        for metric in module.modules() if trainer.world_size > 1 else ():
+            # Its sum begins as the integer 0. A rank that kept it would read the others' floats as integers.
+            if isinstance(metric, _MeanX):
+                metric.sum, metric._defaults["sum"] = metric.sum.double(), metric._defaults["sum"].double()
 
     @property
-    def waits(self) -> bool:
-        """Whether `settle` has yet to be called."""
-        return not self._settled
+    def needed(self) -> set[str]:
+        """The fields of a batch that the model or the loss is known to read."""
+        return self.inputs | {*(self._read or ())}
 
-    def settle(self, output: Data) -> None:
-        """With this rank's true predictions."""
-        if not self._states:
-            self._meet(output)
-        self._meet(output)
-        self._settled = True
+    def begin(self, batch_idx: int) -> None:
+        """A window begins, whose last batch has that number."""
+        self._batch_idx, self._copy, self._states = batch_idx, None, list[tuple[Any, dict[str, Any]]]()
 
-    def _meet(self, output: Data) -> None:
-        own: list[Any] = []
+    def _autocast_forward(self, data: Data) -> Data:
+        with self._trainer.precision_plugin.train_step_context():
+            return self.model(data)
 
-        def note(state: Any, group: Any) -> list[Any]:
-            own.append(state.detach().cpu())
-            return [state, torch.ones_like(state)]  # the manager fails if every count of a term is 0
+    def losses(self, batches: Sequence[NequipBatch]) -> list[Loss]:
+        """A window that runs whole on one rank is just the module's own step."""
+        self._forget_a_failed_step()
+        self._states = [(metric, _state_of(metric)) for each in self._managers for metric in _metrics(each)]
+        with self._trainer.precision_plugin.train_step_context():
+            return [Loss(self.model.training_step(batches[0].data.copy(), self._batch_idx))]
 
-        with torch.no_grad(), _syncing(self._manager, note):
-            self._manager(output, self._target)
-        states = [own] * self._ranks
-        torch.distributed.all_gather_object(states, own)
-        self._states = states
+    def _forget_a_failed_step(self) -> None:
+        """The metrics also sum over the epoch, and a step that ran out of memory must not count there."""
+        while self._states:
+            metric, state = self._states.pop()
+            for name, value in state.items():
+                setattr(metric, name, value)
 
-    @contextmanager
-    def pooled(self, manager: Any) -> Iterator[None]:
-        """The context for one call of the module's manager, or of its copy."""
-        turns = zip(*self._states, strict=True)
+    def loss(self, outputs: Outputs, batch: NequipBatch, pool: Pool) -> Loss:
+        """A metric pools its states over the ranks, such as a sum and a count, and then computes its value."""
+        self._forget_a_failed_step()
+        self._copy = self._copy or copy.deepcopy(self.model.loss)
+        pooled: list[list[Any]] = []
 
-        def recall(state: Any, group: Any) -> list[Any]:
-            return [state if r == self._rank else s.to(state.device) for r, s in enumerate(next(turns))]
+        def noting(state: Any) -> list[Any]:
+            pooled.append([each.detach() for each in (states := pool(state))])
+            return states
 
-        with ExitStack() as undo:
-            if self._ranks > 1:
-                undo.enter_context(_syncing(manager, recall))
-            yield
+        output, target = (
+            self.with_inputs(outputs, batch),
+            self.model.process_target(batch.data, self._batch_idx),
+        )
+        with _pooling(self._copy, None if pool is alone else noting):
+            value = self._copy(output, target)["weighted_sum"]
+        if not value.requires_grad:  # none of this rank's frames has a label
+            value = value + sum(each[:0].sum() for each in outputs.values() if each.requires_grad)
+        if pooled:  # the ranks' gradients add up to the whole, and the update takes their mean
+            value = value.detach() + (value - value.detach()) * len(pooled[0])
+        return Loss(
+            value, {"output": {field: each.detach() for field, each in output.items()}, "pooled": pooled}
+        )
+
+    def log(self, batch: NequipBatch, output: Data, pooled: list[list[Any]]) -> None:
+        """Have the module's own step keep its metrics and log them, from the details of `loss`."""
+        answers = iter(pooled)
+        with (
+            torch.no_grad(),
+            patches.FORWARD.replace(lambda _: output, on=self.model),
+            _pooling(self.model.loss, (lambda _: next(answers)) if pooled else None),
+        ):
+            self.model.training_step(batch.data, self._batch_idx)
+
+    def stock_gradient(self, batches: Sequence[tuple[NequipBatch, float]]) -> None:
+        """That of NequIP's own loss and forward pass in one process."""
+        for batch, factor in batches:
+            manager, target = copy.deepcopy(self.model.loss), self.model.process_target(batch.data, 0)
+            with _pooling(manager, alone if self._trainer.world_size > 1 else None):
+                (manager(self._forward(batch.data.copy()), target)["weighted_sum"] * factor).backward()
 
 
-def make_sums_floats(module: Any) -> None:
-    """NequIP's sums begin as the integer 0. A rank that keeps it reads the others' floats as integers."""
-    for metric in module.modules():
-        if isinstance(metric, _MeanX):
-            metric.sum, metric._defaults["sum"] = metric.sum.double(), metric._defaults["sum"].double()
+def _metrics(manager: Any) -> list[Any]:
+    return [module for module in manager.modules() if isinstance(module, Metric)]
+
+
+def _state_of(metric: Any) -> dict[str, Any]:
+    states = {name: v.clone() if torch.is_tensor(v) else list(v) for name, v in metric.metric_state.items()}
+    return {**states, "_update_count": metric.update_count}
 
 
 @contextmanager
-def _syncing(manager: Any, gather: Callable[[Any, Any], list[Any]]) -> Iterator[None]:
-    """Every metric pools through `gather`, even a `per_type` term's, which NequIP leaves to each rank."""
+def _pooling(manager: Any, pool: Pool | None) -> Iterator[None]:
+    """Every metric pools through `pool`, even a `per_type` term's, which NequIP leaves to each rank."""
     with ExitStack() as undo:
-        for metric in manager.modules():
-            if isinstance(metric, Metric):
-                undo.enter_context(patch.multiple(metric, dist_sync_on_step=True, dist_sync_fn=gather))
+        for metric in _metrics(manager) if pool else ():
+            undo.enter_context(patches.SYNCS.replace(True, on=metric))
+            undo.enter_context(patches.SYNC.replace(lambda state, group: pool and pool(state), on=metric))
         yield

@@ -1,86 +1,92 @@
-"""An update of a NequIP module: its own loss, once, on the window's frames joined."""
+"""An update of a NequIP module: a window's batches are held until its last, joined, and run in passes that fit."""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
+from lightning.pytorch.utilities import move_data_to_device
 from nequip.train import EMALightningModule
 from nequip.train.callbacks import SoftAdapt
 
-from ..passes.frames import Frames
-from .batches import Batch, Data, detached, joined
-from .loss import Loss, make_sums_floats
-from .passes import Passes
+from .. import Accumulator
+from ..passes.runner import Runner
+from ..runs.ranks import Ranks
+from ..runs.stopping import Stopper
+from ..runs.updates import Updater, WeightedBatch
+from ..runs.verify import Verifier, Way, Window
+from . import patches
+from .batches import Data, NequipBatch
+from .loss import NequipTraining
+
+log = logging.getLogger("accum")
 
 
 class Training:
-    """An RMSE, a maximum or a mean over types is no sum over batches, so no weights could make it exact.
+    """If it `verifies`, the first window is compared with NequIP's own gradient, and the process then ends."""
 
-    A window's batches are therefore held until its last, joined, and cut into the passes that fit.
-    """
-
-    def __init__(self, trainer: Any, max_atoms: int | str | None, undo: ExitStack) -> None:
-        self._trainer, self._module = trainer, trainer.lightning_module
-        managers = self._module.loss, self._module.train_metrics
-        self._passes = Passes(self._module, managers, "training", max_atoms)
-        if trainer.world_size > 1:
-            make_sums_floats(self._module)
+    def __init__(
+        self, trainer: Any, ranks: Ranks, max_atoms: int | str | None, verifies: bool, undo: ExitStack
+    ) -> None:
+        self._module, self._ranks, self._max_atoms = trainer.lightning_module, ranks, max_atoms
+        self._potential, self._verifies = NequipTraining(trainer), verifies
+        say = log.debug if ranks.rank else log.info
+        self.runner = Runner(self._potential, max_atoms, training=True, say=say, announces=True)
+        self._updater = Updater(self.runner, Stopper(ranks))
+        self.trained = 0, 0
+        """This rank's frames and atoms in the last window."""
         for callback in trainer.callbacks:
             if isinstance(callback, SoftAdapt):
-                hook = partial(_once_a_window, callback.on_train_batch_start)
-                undo.enter_context(patch.object(callback, "on_train_batch_start", hook))
+                undo.enter_context(patches.SOFT_ADAPT.wrap(_once_a_window, on=callback))
 
-    def backward(self, step: Any, batches: list[Data], batch_idx: int) -> Any:
-        """Add the batches to the window, in the micro-step `step`, and log. Returns their loss."""
-        module, passes, batch = self._module, self._passes, Batch(batches)
-        target = module.process_target(batch.data, batch_idx)
-        loss = Loss(module.loss, target, self._trainer.global_rank, self._trainer.world_size)
-        latest: Data = {}
+    def add(self, acc: Accumulator, batches: list[Data], batch_idx: int) -> Any:
+        """Add the batches' gradient to the window of `acc`, and log. Returns their loss."""
+        batch = NequipBatch.of(batches, self._potential.needed)
+        self._potential.begin(batch_idx)
+        if self._verifies:
+            with acc.paused():
+                raise SystemExit(0 if self._verify(batch) else 1)
+        self._updater.add(acc, [WeightedBatch(batch, len(batches))])
+        (result,), self._updater.results = self._updater.results, []
+        if result.details:
+            self._potential.log(batch, **result.details)
+        self.trained = len(batch.counts.atoms), int(batch.counts.atoms.sum())
+        return result.loss
 
-        def model(data: Data) -> Data:
-            with self._trainer.precision_plugin.train_step_context():
-                return module(data)
+    def _verify(self, batch: NequipBatch) -> bool:
+        module, ranks = self._module, self._ranks
 
-        def loss_of(predictions: Data) -> Any:
-            latest.update(detached(predictions))  # the last call has the true ones
-            return loss(passes.output(batch, predictions))
+        def window_of(own: NequipBatch) -> Window:
+            every = move_data_to_device(ranks.gather(move_data_to_device(own.data, "cpu")), module.device)
+            words = "NequIP's own gradient of them as one batch, in one process."
+            return Window([(NequipBatch.of(every), 1.0)], words, lambda _: ([WeightedBatch(own)], False))
 
-        def work(forward: Callable[[Frames], Data], pieces: list[Frames]) -> Any:
-            parts: list[Data] = []
+        def windows() -> Iterator[Window]:
+            frames = len(batch.counts.atoms)
+            for halvings in range(max(ranks.gather(frames)).bit_length()):
+                yield window_of(batch.take(slice(0, max(frames >> halvings, 1))))
 
-            def predict(piece: Frames) -> Data:
-                predictions = passes.predictions(forward(piece))
-                if loss.waits:
-                    parts.append(detached(predictions))
-                    if piece is pieces[-1]:
-                        loss.settle(passes.output(batch, joined(parts)))
-                return predictions
+        def accumulator(updater: Updater[NequipBatch], on_update: Any) -> Accumulator:
+            optimizer = torch.optim.SGD(module.parameters(), lr=0.0)
+            group = torch.distributed.group.WORLD if ranks.size > 1 else None
+            return updater.accumulator(module, optimizer, group=group, on_update=on_update)
 
-            return step.backward_pieces(predict, pieces, loss_of, len(batches))
-
-        value = passes.run(model, batch, work)
-        # The module's own step keeps the metrics and logs them, with the predictions that there are.
-        output = passes.output(batch, latest)
-        with torch.no_grad(), patch.object(module, "forward", lambda _: output), loss.pooled(module.loss):
-            module.training_step(batch.data, batch_idx)
-        return value
+        return Verifier("NequIP", self._potential, ranks, accumulator).check(windows(), Way(self._max_atoms))
 
     @contextmanager
     def averaging_unless(self, skipped: Callable[[], bool]) -> Iterator[None]:
         """The context for a batch. NequIP would move its EMA after a window that was not applied."""
         with ExitStack() as undo:
             if isinstance(self._module, EMALightningModule):
-                ema, stock = self._module.ema, self._module.ema.update_parameters
-                undo.enter_context(patch.object(ema, "update_parameters", lambda m: skipped() or stock(m)))
+                undo.enter_context(
+                    patches.EMA.wrap(lambda move, model: skipped() or move(model), self._module.ema)
+                )
             yield
 
 
 def _once_a_window(hook: Callable[..., None], trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
-    """It moves the loss's coefficients by the change from one batch to the next."""
     if not batch_idx % trainer.accumulate_grad_batches:
         hook(trainer, module, batch, batch_idx)

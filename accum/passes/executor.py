@@ -6,19 +6,20 @@ import gc
 import logging
 import math
 from collections.abc import Callable, Hashable
+from contextlib import ExitStack
 from functools import partial
 from typing import TypeVar
 
 from ..backends.base import Device
 from ..errors import AccumError, says_out_of_memory
-from ..plan import memory
 from ..plan.limit import Cost, Limit
-from .measuring import Heap, cost_of, keep_freed_pages, most_held
+from .measuring import Heap, check_budget, cost_of, keep_freed_pages, most_held, room_of
 
 log = logging.getLogger("accum")
 
 T = TypeVar("T")
 _TRIALS, _GROWTH = 3, 8
+_RECORD = 1.25  # a real pass is measured if it is so many times as large as any that was measured before
 
 
 class Executor:
@@ -36,6 +37,8 @@ class Executor:
         self._untended = 0.0  # the sizes of the passes since the heap was last looked at
         # For each kind of pass: the largest item, and the largest pass, that its trials stand for.
         self._covered: dict[Hashable, tuple[float, float]] = {}
+        self._largest_measured = 0.0
+        self._watching = ExitStack()  # open while a real pass is measured
 
     def size_up(
         self,
@@ -58,12 +61,15 @@ class Executor:
         largest, covered = self._covered.get(kind, (0, 0))
         if item <= 1.5 * largest and needed <= covered:
             return
+        if not self._covered:
+            check_budget(device)
         most = first
         for turn in range(_TRIALS):  # the first also pays for all that is set up once
             cost = self.run(partial(self._try, trial, most))
-            room = memory.host_room(self._readers) if device.on_host else device.room()
+            room = room_of(device, self._readers)
             limit.learn(cost, room, device.weight_bytes(), device.on_host, device.threads(), kind)
-            covered = limit.fits if cost.elements else limit.best  # which is then measured too
+            self._largest_measured = max(self._largest_measured, cost.size)
+            covered = limit.estimate if cost.elements else limit.best  # which is then measured too
             most = max(cost.size, min(_GROWTH * cost.size, limit.best / 2))
             if needed <= covered or (turn and most < 2 * cost.size):
                 break
@@ -73,7 +79,11 @@ class Executor:
 
     def _try(self, trial: Callable[[float], float], most: float) -> Cost:
         self.peak()  # before the trial resets a GPU's mark
-        return cost_of(self._device, partial(trial, min(most, self.limit.fits)))
+        self._largest_measured, largest = math.inf, self._largest_measured  # a trial is no real pass
+        try:
+            return cost_of(self._device, partial(trial, min(most, self.limit.fits)))
+        finally:
+            self._largest_measured = largest
 
     def peak(self) -> int:
         """The most bytes that this process has held where the model runs."""
@@ -83,31 +93,50 @@ class Executor:
     def describe(self, unit: str) -> str:
         """The limit, for a run's opening line."""
         limit = self.limit
-        if math.isinf(limit.fits):
+        if math.isinf(limit.estimate):
             return f"no limit of {unit} in a pass"
-        text = f"at most {max(int(limit.fits), 1)} {unit} in a pass"
+        about = "room for about" if limit.recovers else "at most"
+        text = f"{about} {max(int(limit.estimate), 1)} {unit} in a pass"
         if limit.room:
             text += f" ({max(limit.room.bytes, 0) / 1e6:.0f} MB left of {limit.room.bound})"
         return text
 
-    def starting(self, size: float, least: str = "") -> None:
+    def starting(self, size: float, least: str = "", whole: bool = True) -> None:
         """A pass of this size begins, and is blamed for any lack of memory until the next or `finished()`.
 
-        If it cannot be made smaller, `least` is the message for that.
+        If it cannot be made smaller, `least` is the message for that. It is not `whole` if `size` is only
+        that of the pieces in which its layers run.
         """
-        self._running = size, least
+        self._watching.close()
+        self._running, limit = (size, least), self.limit
+        if whole and limit.room and size > _RECORD * self._largest_measured and not self._device.on_host:
+            self._watch(size)
         self._untended += size
-        if self._untended >= self.limit.fits / 2:  # passes far below the limit would only be slowed by it
+        if self._untended >= limit.estimate / 2:  # passes far below the limit would only be slowed by it
             self._heap, self._untended = self._heap or Heap(), 0.0
             self._heap.between_passes()
 
+    def _watch(self, size: float) -> None:
+        """Correct the limit by what this pass takes. Reading the allocator's mark does not wait for a GPU."""
+        self.peak()
+        added = self._watching.enter_context(self._device.peak())
+
+        def correct() -> None:
+            if self._running is not None and (taken := added()):  # else the pass has failed, or is unseen
+                self._largest_measured = size
+                self.limit.correct(size, taken)
+
+        self._watching.callback(correct)
+
     def finished(self) -> None:
+        self._watching.close()
         self._running = None
 
     def run(self, work: Callable[[], T], undo: Callable[[], object] = lambda: None) -> T:
         """`work()`, which plans by `limit`. When memory runs out: a lower limit, `undo()`, and again."""
         while True:
             self._running = None
+            self._watching.close()
             try:
                 return work()
             except Exception as error:
@@ -119,12 +148,12 @@ class Executor:
                 if self.limit.off or size / 2 >= self.limit.fits:
                     raise
             # Outside the handler, so that the traceback no longer holds the failed pass's tensors.
-            self.limit.halve(size)
+            self.limit.ran_out(size)
             log.warning(
                 "accum: a pass of size %d ran out of memory; going on with %s %d.",
                 size,
                 self._setting,
-                max(self.limit.fits, 1),
+                max(self.limit.estimate, 1),
             )
             undo()
             gc.collect()

@@ -12,6 +12,7 @@ import psutil
 
 from ..backends.base import Device, Saved
 from ..errors import says_out_of_memory
+from ..plan import memory
 from ..plan.limit import Cost
 
 _SAMPLE_SECONDS = 0.001
@@ -90,6 +91,22 @@ def most_held(device: Device) -> int:
     import resource  # which Windows lacks
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
+
+
+def check_budget(device: Device) -> None:
+    """Raise `ConfigError` if the user's budget cannot be read, or the process holds more already."""
+    if device.on_host:
+        memory.check_budget(psutil.Process().memory_info().rss, "the host's memory")
+    else:
+        memory.check_budget(device.held(), "the GPU's memory")
+
+
+def room_of(device: Device, readers: int) -> memory.Room:
+    """What this rank may still take there. `readers` is how many processes it forks to read its data."""
+    if device.on_host:
+        return memory.host_room(readers)
+    room, most = device.room(), memory.budget()
+    return room if most is None else min(room, memory.Room(most - device.held(), memory.BUDGET))
 
 
 def cost_of(device: Device, small_pass: Callable[[], float]) -> Cost:

@@ -25,12 +25,18 @@ _NO_SUM = "the loss is no sum or mean over the rows of the outputs"
 _NO_ROWS = "the rows of an output follow no size that the pieces show, so they are not known in advance"
 
 
-class Entangled(list[Any]):
-    """Pieces that are known to need each other's outputs, so that one pass is not tried."""
+class DescribedPieces(list[Any]):
+    """Pieces of which the caller knows more than they show.
 
-    def __init__(self, pieces: Sequence[Any], why: str) -> None:
+    `why_twice` is given if they need each other's outputs, so that one pass is not tried. `rows` gives the
+    rows that an output has in each piece, which then need not be guessed.
+    """
+
+    def __init__(
+        self, pieces: Sequence[Any], why_twice: str = "", rows: Callable[[Hashable], list[int]] | None = None
+    ) -> None:
         super().__init__(pieces)
-        self.why = why
+        self.why_twice, self.rows = why_twice, rows
 
 
 class Sink(Protocol):
@@ -71,7 +77,8 @@ class PiecedBatch:
         loss: Callable[[Any], dict[str, Tensor]],
     ) -> None:
         self._backend, self._replay = backend, backend.replay
-        self._forward, self._pieces, self._loss = forward, pieces, loss
+        self._forward, self._loss = forward, loss
+        self._pieces = pieces if isinstance(pieces, DescribedPieces) else DescribedPieces(pieces)
         self._form = Form(backend.scalars.is_tensor)
         self._randoms: list[Callable[[], None]] = []  # the generators, as each piece found them
         self._edges: dict[Hashable, list[int]] = {}  # where each piece's rows begin, in each output
@@ -145,7 +152,7 @@ class PiecedBatch:
             if kept := self._read([], sink, terms, drops)[1]:
                 self._push_own(sink, terms)
             return terms, kept
-        known = self._pieces.why if isinstance(self._pieces, Entangled) else ""
+        known = self._pieces.why_twice
         start, tried = self._moment(), bool(sink.names) and not known and experience.should_try()
         joined, guessed = self._first_pass(sink, experience, tried)
         terms = self._loss(self._form.put_together(joined))
@@ -175,7 +182,9 @@ class PiecedBatch:
             self._randoms.append(replay.random_state())
             self._last = self._outputs(piece)
             parts.append({key: replay.detach(output) for key, output in self._last.items()})
-            if trying and not index:
+            if trying and not index and self._pieces.rows:
+                rows = {key: self._pieces.rows(key) for key in parts[0]}
+            elif trying and not index:
                 rows = {key: guess_rows(measures, t.shape[0], learnt.get(key)) for key, t in parts[0].items()}
             guess = self._guess(sink, parts[-1], index, rows) if trying else None
             trying = guess is not None

@@ -17,8 +17,8 @@ from .executor import Executor
 from .outputs import Form
 
 
-class Piece(NamedTuple):
-    """Both also tell how many rows to expect of each output."""
+class Items(NamedTuple):
+    """Consecutive items of the batch, and their size. Both tell how many rows to expect of each output."""
 
     items: slice
     size: int
@@ -48,10 +48,10 @@ class Split:
     ) -> None:
         self._backend, self._executor, self._forward, self._sizes = backend, executor, forward, sizes
 
-    def _piece(self, items: slice) -> Piece:
-        return Piece(items, round(self._sizes[items].sum()))
+    def _piece(self, items: slice) -> Items:
+        return Items(items, round(self._sizes[items].sum()))
 
-    def run(self, work: Callable[[list[Piece]], Any]) -> Any:
+    def run(self, work: Callable[[list[Items]], Any]) -> Any:
         """`work(pieces)`, which must leave the window as it was if it runs out of memory."""
         replay, executor = self._backend.replay, self._executor
 
@@ -66,7 +66,7 @@ class Split:
 
         return executor.run(attempt)
 
-    def forward(self, piece: Piece) -> Any:
+    def forward(self, piece: Items) -> Any:
         items, size = piece.items, self._sizes[piece.items].sum()
         least = ""
         if items.stop - items.start == 1:

@@ -1,10 +1,10 @@
-"""How large a pass may be: as the user says, or from what a small one costs."""
+"""How large a pass may be: as the user says, or from what passes have been seen to cost."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,45 +22,70 @@ _OPERATION, _WEIGHT = 5000, 0.25
 _OVERHEADS = 16  # a pass of so many times its overhead is within 6% of the speed of any larger one
 # If its tensors cannot be counted, a pass is large enough with both so many bytes a thread and such a size.
 _AMPLE_BYTES, _AMPLE_SIZE = 256 << 20, 128
+_BELOW_A_FAILURE = 0.98  # of a pass that has run out of memory, the size that is still tried
 
 
 class Cost(NamedTuple):
-    """Of one pass, forward and backward."""
+    """What one pass took, forward and backward."""
 
     size: float
     peak: float
-    """Bytes, above what was held before."""
+    """The most bytes that it held, above what was held before."""
     tensors: int = 0
-    """How many it saved for the backward pass, or 0 if they could not be seen."""
+    """How many tensors it saved for the backward pass, or 0 if they could not be seen."""
     elements: int = 0
-    """Theirs, but for the weights'."""
+    """The elements of the saved tensors that are not weights."""
     saved: int = 0
-    """Their bytes, likewise."""
+    """The bytes of the saved tensors that are not weights."""
     weights: int = 0
-    """The elements of the weights among them."""
+    """The elements of the saved tensors that are weights."""
+
+
+class _Rate(NamedTuple):
+    """What is known of one kind of pass."""
+
+    bytes_each: float
+    """For each unit of its size."""
+    enough: float
+    """The bytes of a pass beyond which a larger one is no quicker."""
 
 
 class Limit:
-    """`given` is a number, "auto", or None for no limit."""
+    """`given` is a number, "auto", or None for no limit.
+
+    Under "auto", sizes are in units of the costliest kind of pass that has been measured.
+    """
 
     def __init__(self, given: float | str | None) -> None:
         self.auto, self.off = given == "auto", given is None
         self._most = math.inf if given is None or isinstance(given, str) else given
-        self._measured = self._enough = math.inf
-        self._learnt: dict[Hashable, tuple[float, float, float]] = {}
-        self._each = math.inf  # bytes for each unit of size
+        self._rates: dict[Hashable, _Rate] = {}
+        self._bytes_each = 1.0
+        self._usable = self._enough = self._failed = math.inf  # the first two in bytes
+        self._correction = 1.0  # what real passes took, over what the trials foretold
         self.room: Room | None = None
         """What "auto" found to be free."""
 
     @property
+    def recovers(self) -> bool:
+        """Whether a pass that is too large fails with an error, and does not get the process killed."""
+        return bool(self.room and self.room.recovers)
+
+    @property
+    def estimate(self) -> float:
+        """The largest pass that is expected to fit."""
+        expected = max(self._usable / (self._bytes_each * self._correction), 1)
+        return min(self._most, expected, _USABLE_ON_DEVICE * self._failed)
+
+    @property
     def fits(self) -> float:
-        """The largest pass that may run."""
-        return min(self._most, self._measured)
+        """The largest batch or item that runs whole. Where a failure is harmless, any may try."""
+        return min(self._most, _BELOW_A_FAILURE * self._failed) if self.recovers else self.estimate
 
     @property
     def best(self) -> float:
         """The size of a pass that accum makes up, by cutting or by packing. A larger one gains nothing."""
-        return min(self.fits, self._enough)
+        return min(self.estimate, max(self._enough / self._bytes_each, 1))
 
     def cut(self, sizes: Sizes, items: slice = slice(None)) -> list[slice]:
         """The passes of a batch, or of some of its items. What fits stays whole."""
@@ -71,23 +96,41 @@ class Limit:
     def learn(
         self, cost: Cost, room: Room, weight_bytes: int, on_host: bool, threads: int, kind: Hashable = None
     ) -> None:
-        """A pass costs at most in proportion to its size, so `cost` bounds that of every larger one.
+        """Take in a trial's cost, in the place of what was known of passes of that `kind`.
 
-        It replaces what was known of passes of that `kind`. The limit is the least of any kind's.
+        A pass costs at most in proportion to its size, so `cost` bounds that of every larger one.
         """
-        usable = (room.bytes - _COPIES * weight_bytes) * (_USABLE_ON_HOST if on_host else _USABLE_ON_DEVICE)
         each = max(cost.peak - weight_bytes, _PEAK_OVER_SAVED * cost.saved, 1) / cost.size
         enough = max(2.0 ** round(math.log2(_AMPLE_BYTES * threads / each)), _AMPLE_SIZE)
         if cost.elements:  # counted, and not timed, so that a run plans alike each time
             overhead = _OPERATION * threads * cost.tensors + _WEIGHT * cost.weights
             enough = max(_OVERHEADS * overhead * cost.size / cost.elements, 1)
-        self.room, self._learnt[kind] = room, (max(usable / each, 1), enough, each)
-        self._measured, self._enough, self._each = map(min, zip(*self._learnt.values(), strict=True))
+        self.room, self._rates[kind], before = room, _Rate(each, enough * each), self._bytes_each
+        self._usable = (room.bytes - _COPIES * weight_bytes) * (
+            _USABLE_ON_HOST if on_host else _USABLE_ON_DEVICE
+        )
+        self._bytes_each = max(rate.bytes_each for rate in self._rates.values())
+        self._enough = min(rate.enough for rate in self._rates.values())
+        if len(self._rates) > 1:  # the unit may have changed
+            self._most, self._failed = (
+                size * before / self._bytes_each for size in (self._most, self._failed)
+            )
 
-    def size_of(self, taken: float) -> float:
+    def correct(self, size: float, taken: float) -> None:
+        """A real pass of that size has taken so many bytes, which may be more or less than foretold."""
+        self._correction = taken / (size * self._bytes_each)
+
+    def relative_cost(self, kind: Hashable) -> float:
+        """The size, in this limit's units, of one unit of a pass of that kind."""
+        return self._rates[kind].bytes_each / self._bytes_each
+
+    def size_of(self, taken: Any) -> Any:
         """Of a pass that takes so many bytes. It is 0 unless that has been measured."""
-        return taken / self._each
+        return taken / self._bytes_each * bool(self._rates)
 
-    def halve(self, size: float) -> None:
+    def ran_out(self, size: float) -> None:
         """A pass of that size has run out of memory."""
-        self._most = min(self._most, size / 2)
+        if self.recovers and size > self.estimate:  # it was only tried
+            self._failed = min(self._failed, size)
+        else:
+            self._most = min(self._most, size / 2)

@@ -1,4 +1,4 @@
-"""The host's memory: how much more this process may take before something refuses it or kills it."""
+"""How much more memory this process may take, before the user's budget ends or something kills it."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import psutil
 
+from ..errors import ConfigError
+
 READER = 48 << 20
 """What a forked process that reads data comes to hold of its own."""
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -20,20 +22,40 @@ _CGROUP_FILES = {
     "": (("memory.max", "memory.high"), "memory.current", r"^(?:in)?active_file (\d+)"),
     "memory": (("memory.limit_in_bytes",), "memory.usage_in_bytes", r"^total_(?:in)?active_file (\d+)"),
 }
-# The first of these that is set counts. A Slurm task may itself be a launcher, so those come first.
+# What launchers say of the ranks on one host. A Slurm task may itself be a launcher, so the most counts.
 _LOCAL_RANKS = (
     "LOCAL_WORLD_SIZE",
     "PADDLE_LOCAL_SIZE",
     "OMPI_COMM_WORLD_LOCAL_SIZE",
     "SLURM_STEP_TASKS_PER_NODE",
-    "WORLD_SIZE",
 )
+BUDGET = "ACCUM_MAX_MEMORY"
 
 
 class Room(NamedTuple):
     bytes: float
     bound: str
     """What sets it, for a message."""
+    recovers: bool = False
+    """Whether an allocation beyond it fails with an error, after which the process can go on."""
+
+
+def budget() -> float | None:
+    """The most bytes that the user lets one rank hold. A bare number is in megabytes, as in Slurm."""
+    if not (text := os.environ.get(BUDGET, "").strip()):
+        return None
+    if not (found := re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?:([KMGT])(?:I?B)?)?", text.upper())):
+        raise ConfigError(f"{BUDGET} is {text!r}, but it must be a size such as 1300M or 20G.")
+    return float(found[1]) * 1024 ** (1 + "KMGT".index(found[2] or "M"))
+
+
+def check_budget(held: int, where: str) -> None:
+    """Raise `ConfigError` if the `held` bytes leave nothing of the budget."""
+    if (most := budget()) is not None and most <= held:
+        raise ConfigError(
+            f"{BUDGET} is {os.environ[BUDGET].strip()}, but this process already holds {held >> 20}M of {where} "
+            "before any pass. Raise it."
+        )
 
 
 def _number(name: str) -> int:
@@ -43,7 +65,7 @@ def _number(name: str) -> int:
 
 def local_ranks() -> int:
     """How many ranks share this host, or more if the launcher does not say."""
-    return next((count for count in map(_number, _LOCAL_RANKS) if count > 1), 1)
+    return max(map(_number, _LOCAL_RANKS)) or _number("WORLD_SIZE") or 1
 
 
 def _under_cgroups() -> Iterator[float]:
@@ -73,10 +95,17 @@ def _rooms(readers: int) -> Iterator[Room]:
     yield Room(psutil.virtual_memory().available / ranks - to_come, "the host's free memory")
     for left in _under_cgroups():
         yield Room(left / ranks - to_come, "the cgroup's limit")
-    for name, count in (("SLURM_MEM_PER_NODE", 1), ("SLURM_MEM_PER_CPU", _number("SLURM_CPUS_ON_NODE") or 1)):
-        if megabytes := _number(name) * count:
-            others = max(to_come, sum(_of_children(process)))
-            yield Room(megabytes * 2**20 / ranks - held.rss - others, name)
+    shares = {
+        "SLURM_MEM_PER_NODE": _number("SLURM_MEM_PER_NODE") * 2**20 / ranks,
+        "SLURM_MEM_PER_CPU": _number("SLURM_MEM_PER_CPU")
+        * (_number("SLURM_CPUS_ON_NODE") or 1)
+        * 2**20
+        / ranks,
+        BUDGET: budget(),
+    }
+    for name, share in shares.items():
+        if share:
+            yield Room(share - held.rss - max(to_come, sum(_of_children(process))), name)
     if psutil.LINUX:
         for kind, used, name in (
             (psutil.RLIMIT_AS, held.vms, "the limit of the address space"),

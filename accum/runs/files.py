@@ -10,6 +10,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from .. import AccumError, ConfigError
@@ -119,6 +120,23 @@ def save(path: Path, write: Callable[[str], object]) -> None:
             raise OSError(str(error).splitlines()[0]) from error
 
 
+class WithSave:
+    """Stands in for a framework's module, with another `save`."""
+
+    def __init__(self, library: ModuleType, save: Callable[[Any, Any], None]) -> None:
+        self._library, self.save = library, save
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._library, name)
+
+
+def remove_scratch(folder: Path, prefix: str) -> None:
+    """Delete what killed saves have left of files whose names begin with `prefix`."""
+    for path in listed(folder):
+        if path.name.startswith(f".{prefix}") and path.suffix == ".partial":
+            path.unlink(missing_ok=True)
+
+
 def numbered(prefix: Path, suffix: str) -> dict[int, Path]:
     """The files `PREFIX-N.SUFFIX`, by rising N."""
     start, found = f"{prefix.name}-", {}
@@ -129,12 +147,14 @@ def numbered(prefix: Path, suffix: str) -> dict[int, Path]:
     return dict(sorted(found.items()))
 
 
-class Attic:
-    """Keeps files in a new folder beside them."""
+class EarlierRun:
+    """Keeps the files that a run would destroy, each in a new folder `earlier-run-N` beside it."""
 
     def __init__(self) -> None:
         self._folders: dict[Path, Path] = {}
         self.kept: list[Path] = []
+        self.copies_logs = True
+        """Whether `cut` keeps a copy of a log that loses rows."""
 
     def place(self, path: Path) -> Path:
         """Where `path` is to be kept."""
@@ -166,19 +186,17 @@ class Attic:
             return
         *lines, last = text.split(b"\n")
         stay = [line for line in lines if stays(line, True)]
-        if len(stay) < len(lines) or not stay:
+        if self.copies_logs and (len(stay) < len(lines) or not stay):
             self.copy(log)
         if len(stay) < len(lines) or last:
             stay += [last] * bool(last and stays(last, False))
             with replacing(log.resolve()) as scratch:
                 scratch.write_bytes(b"".join(line + b"\n" for line in stay))
 
-    def notice(self, fresh: bool) -> str:
-        """What to tell the user. Empty if nothing was kept."""
+    def notice(self, why: str, advice: str = "") -> str:
+        """What to tell the user. It is empty if nothing was kept."""
         if not (names := [path.name for path in self.kept]):
             return ""
         folders = " and ".join(dict.fromkeys(str(path.parent) for path in self.kept))
-        return (
-            f"accum: this run would overwrite an earlier one's work, which is kept in {folders}: "
-            f"{', '.join(names[:12])}{', ...' * (len(names) > 12)}."
-        ) + " To go on with a run instead, use --resume." * fresh
+        listing = f"{', '.join(names[:12])}{', ...' * (len(names) > 12)}"
+        return f"accum: {why}, which is kept in {folders}: {listing}.{advice}"

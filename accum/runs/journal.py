@@ -1,19 +1,24 @@
-"""`accum.jsonl`: one line for each display."""
+"""`accum.jsonl`, the log that every trainer gets: a line of JSON after every so many updates."""
 
 from __future__ import annotations
 
 import json
 import math
+import re
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from .. import ConfigError, Counters, Update
 from . import files
+from .ranks import Ranks
 
 NAME = "accum.jsonl"
 FORMAT = 2
+LINE_UPDATES = 100
+"""The updates between two lines inside an epoch, for a trainer that has no frequency of display."""
 
 
 def read(path: Path) -> list[dict[str, Any]]:
@@ -38,9 +43,21 @@ def read(path: Path) -> list[dict[str, Any]]:
     return records
 
 
+def cut(path: Path, position: int | None, earlier: files.EarlierRun) -> None:
+    """Leave a journal with its lines up to `position`, or with None remove it. `earlier` keeps the whole."""
+
+    def stays(line: bytes, is_whole: bool) -> bool:
+        found = re.search(rb'"position": (\d+)\D', line)
+        return is_whole and position is not None and (not found or int(found[1]) <= position)
+
+    earlier.cut(path, stays)
+    if path.is_file() and not path.is_symlink() and not path.stat().st_size:
+        path.unlink()
+
+
 @dataclass
-class Tally:
-    """What the journal needs from before a restart."""
+class RunTotals:
+    """What the journal needs from before a restart, and a checkpoint therefore stores."""
 
     clipped: int = 0
     applied: int = 0
@@ -52,55 +69,71 @@ class Tally:
 
 
 class Journal:
-    def __init__(self, path: Path, step_unit: str, max_grad_norm: float | None, tally: Tally) -> None:
-        self.path, self._step_unit, self._max_grad_norm = path, step_unit, max_grad_norm
-        self._tally, self._began = replace(tally), time.monotonic()
+    """Every rank has one, and rank 0's writes to `path()`. `peak()` is the most bytes that a rank has held."""
+
+    def __init__(
+        self,
+        path: Callable[[], Path],
+        ranks: Ranks,
+        peak: Callable[[], int],
+        totals: RunTotals,
+        max_grad_norm: float | None,
+        step_unit: str = "update",
+    ) -> None:
+        self._path, self._ranks, self._peak = path, ranks, peak
+        self._step_unit, self._max_grad_norm = step_unit, max_grad_norm
+        self._totals, self._began = replace(totals), time.monotonic()
+        self._frames = self._atoms = 0  # of this rank, since the ranks last pooled them
 
     def start(self) -> None:
         """Training begins. What came before is left out of `seconds`."""
         self._began = time.monotonic()
 
-    def tally(self) -> Tally:
-        before = self._tally.seconds
+    def count(self, update: Update, frames: int, atoms: int) -> None:
+        """After each window, with what this rank has trained on in it."""
+        self._totals.applied += update.applied
+        self._totals.clipped += update.applied and update.grad_norm > (self._max_grad_norm or math.inf)
+        self._frames, self._atoms = self._frames + frames, self._atoms + atoms
+
+    def pool(self) -> int:
+        """Add up what all ranks have trained on. Every rank calls it, and gets the highest of their peaks."""
+        frames, atoms, peaks = zip(
+            *self._ranks.gather((self._frames, self._atoms, self._peak())), strict=True
+        )
+        totals, self._frames, self._atoms = self._totals, 0, 0
+        if totals.frames is not None and totals.atoms is not None:
+            totals.frames, totals.atoms = totals.frames + sum(frames), totals.atoms + sum(atoms)
+        return max(peaks)
+
+    def totals(self) -> RunTotals:
+        """For a checkpoint. The frames and the atoms are those of the last `pool()`."""
+        before = self._totals.seconds
         seconds = None if before is None else round(before + time.monotonic() - self._began, 3)
-        return replace(self._tally, seconds=seconds)
-
-    def count(self, update: Update) -> None:
-        self._tally.applied += update.applied
-        self._tally.clipped += update.applied and update.grad_norm > (self._max_grad_norm or math.inf)
-
-    def add(self, frames: int, atoms: int) -> None:
-        tally = self._tally
-        if tally.frames is not None and tally.atoms is not None:
-            tally.frames, tally.atoms = tally.frames + frames, tally.atoms + atoms
+        return replace(self._totals, seconds=seconds)
 
     def write(
-        self,
-        position: int,
-        counters: Counters,
-        update: Update,
-        suggestion: int | None,
-        peak: int,
-        **more: Any,
+        self, position: int, counters: Counters, update: Update, suggestion: int | None = None, **more: Any
     ) -> None:
-        tally = self.tally()
+        """Add a line. Every rank calls it."""
+        peak, totals = self.pool(), self.totals()
+        self._totals.clipped = self._totals.applied = 0
         record = {
             "format": FORMAT,
             "position": position,
             "step_unit": self._step_unit,
             **{name: value for name, value in asdict(counters).items() if name != "local_micro_steps"},
-            "frames": tally.frames,
-            "atoms": tally.atoms,
-            "seconds": tally.seconds,
+            "frames": totals.frames,
+            "atoms": totals.atoms,
+            "seconds": totals.seconds,
             "peak_memory": peak,
             "lr": update.lrs[0],
             "loss": update.loss if math.isfinite(update.loss) else None,
             "grad_norm": update.grad_norm if math.isfinite(update.grad_norm) else None,
-            "clipped": tally.clipped / tally.applied if tally.applied else None,
+            "clipped": totals.clipped / totals.applied if totals.applied else None,
             "noise_scale": update.noise_scale,
             "suggested_acc_freq": suggestion,
             **more,
         }
-        with files.writing(self.path), self.path.open("a") as file:
-            file.write(json.dumps(record) + "\n")
-        self._tally.clipped = self._tally.applied = 0
+        if self._ranks.rank == 0:
+            with files.writing(path := self._path()), path.open("a") as file:
+                file.write(json.dumps(record) + "\n")

@@ -18,19 +18,19 @@ def in_use(place: Path) -> ConfigError:
     )
 
 
-def of(log: Path) -> Path:
-    return log.resolve().with_name(f".{log.name}.lock")
+def paths(folders: Iterable[Path], single: Iterable[Path]) -> dict[Path, Path]:
+    """The lock files, each with what it guards. A log has its own, since runs may share a folder for logs."""
+    locks = {folder.resolve() / NAME: folder for folder in folders}
+    return locks | {f.resolve().with_name(f".{f.name}.lock"): f for f in single if not f.is_char_device()}
 
 
 @contextmanager
-def holding(folders: Iterable[Path], logs: Iterable[Path] = ()) -> Iterator[None]:
-    """Only rank 0 calls it. A log is locked by itself, since runs may share a folder for their logs."""
+def holding(folders: Iterable[Path], single: Iterable[Path] = ()) -> Iterator[None]:
+    """Hold those folders and single files, or raise `ConfigError`. Only rank 0 calls it."""
     from filelock import FileLock, Timeout
 
-    locks = {folder.resolve() / NAME: folder for folder in folders}
-    locks |= {of(log): log for log in logs if not log.is_char_device()}
     with ExitStack() as stack:
-        for path, place in locks.items():
+        for path, place in paths(folders, single).items():
             try:
                 stack.enter_context(FileLock(path, timeout=0))
             except Timeout:

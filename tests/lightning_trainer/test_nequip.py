@@ -19,7 +19,7 @@ from torchmetrics import Metric
 
 from accum import AccumError, ConfigError, UsageError
 from accum.lightning import Accumulate
-from accum.nequip.batches import Batch
+from accum.nequip.batches import NequipBatch
 from accum.plan import memory
 
 from . import potentials
@@ -120,7 +120,7 @@ def test_auto_cuts_what_does_not_fit(path, caplog):
 def test_a_pass_that_runs_out_of_memory_is_redone_in_smaller_ones(path):
     ours = accumulated(path, module_config(), [failing_above(200)], settings={"max_atoms": 100})
     assert_same(outcome(ours), outcome(large(path)))
-    with pytest.raises(AccumError, match="does not fit in memory, even with its layers in pieces"):
+    with pytest.raises(AccumError, match="does not fit in memory, even in pieces"):
         accumulated(path, module_config(), [failing_above(3)], settings={"max_atoms": 100})
 
 
@@ -214,5 +214,5 @@ def test_what_is_refused(path):
 @given(st.integers(0, len(ATOMS) - 1), st.integers(1, len(ATOMS)), st.integers(1, 5))
 def test_a_piece_is_what_nequip_collates_of_its_frames(frames, start, count, size):
     where = slice(start, min(start + count, len(frames)))
-    piece = Batch(batches_of(frames, size)).frames(where)
+    piece = NequipBatch.of(batches_of(frames, size)).take(where).data
     torch.testing.assert_close(piece, AtomicDataDict.batched_from_list(frames[where]), equal_nan=True)

@@ -159,8 +159,8 @@ def test_a_missing_package_names_the_extra(monkeypatch):
 
 
 def test_an_untested_version_warns_and_runs(monkeypatch):
-    monkeypatch.setattr(lightning.pytorch, "__version__", "2.9.0")
-    with pytest.warns(UserWarning, match="tested with Lightning 2.6.6, and this is 2.9.0"):
+    monkeypatch.setattr("accum.lightning.patches.LIGHTNING.version", lambda: "2.9.0")
+    with pytest.warns(UserWarning, match="tested with Lightning 2.6.6, not 2.9.0"):
         assert_same(accumulated(Net()), large(Net()))
 
 

@@ -98,9 +98,9 @@ def test_every_format_loads(number):
 
 def test_a_later_format_is_refused():
     checkpoint = torch.load(FIXTURES / "lightning-format-2.ckpt")
-    checkpoint["callbacks"]["Accumulate"]["format"] = 3
+    checkpoint["callbacks"]["Accumulate"]["format"] = 4
     torch.save(checkpoint, "saved.ckpt")
-    with pytest.raises(ConfigError, match=r"format 3.*Upgrade"):
+    with pytest.raises(ConfigError, match=r"format 4.*Upgrade"):
         accumulated(Net(), ckpt_path="saved.ckpt")
 
 

@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import torch
 
-from accum.mace.training import Updater
+from accum.mace.step import Step
 from mace_trainer.runs import accum_mace, arguments, run
 
 JOBS = {
@@ -35,13 +35,13 @@ def flags_of(job, ours):
 def stopped(folder, argv):
     calls = itertools.count(1)
 
-    def take_step(*given, real=Updater.take_step, **named):
+    def take_step(*given, real=Step.take, **named):
         if next(calls) == 2 and os.environ["RANK"] == "1":
             signal.raise_signal(signal.SIGTERM)
         return real(*given, **named)
 
     try:
-        with patch.object(Updater, "take_step", take_step):
+        with patch.object(Step, "take", take_step):
             run(accum_mace, folder, argv)
     except SystemExit as stop:
         return stop.code

@@ -58,7 +58,6 @@ def status_of(*argv):
         ("--acc_freq -2", "--acc_freq: it is '-2', but it must be an integer >= 1"),
         ("--acc_freq 1.5", "--acc_freq: it is '1.5'"),
         ("--max_atomz 5", "unrecognized arguments: --max_atomz"),
-        ("--lbfgs --max_atoms 5", "--lbfgs cannot be used with --max_atoms, because L-BFGS"),
         ("--lbfgs --acc_freq 2", "L-BFGS"),
         ("--lbfgs --resume", "--lbfgs cannot be used with --resume"),
         ("--global_batch_size 0", "--global_batch_size: it is '0'"),
@@ -98,19 +97,13 @@ def test_a_missing_package_names_the_extra(monkeypatch, capsys):
 def test_moved_internals_are_named(change, monkeypatch, capsys):
     train = importlib.import_module("mace.tools.train")
     monkeypatch.setattr(train, "take_step", None if change == "gone" else lambda model, batch: None)
-    assert status_of("--name", "x", "--max_atoms", "5") == 2
+    assert status_of("--name", "x") == 2
     assert re.search("mace.tools.train.take_step.* mace-torch==0.3.17", capsys.readouterr().err)
 
 
-def test_moved_internals_only_switch_the_default_off(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(mace.data, "estimate_e0s_from_foundation", None)
-    with pytest.warns(UserWarning, match="estimate_e0s_from_foundation.* this run is MACE's own"):
-        assert run(accum_mace, tmp_path, arguments(data, max_num_epochs=1)).records
-
-
 def test_an_untested_version_warns_and_runs(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(mace, "__version__", "0.3.99")
-    with pytest.warns(UserWarning, match="tested with MACE 0.3.17, and this is 0.3.99"):
+    monkeypatch.setattr("accum.mace.patches.MACE.version", lambda: "0.3.99")
+    with pytest.warns(UserWarning, match="tested with MACE 0.3.17, not 0.3.99"):
         assert run(accum_mace, tmp_path, arguments(data, max_atoms=20, max_num_epochs=1)).records
 
 

@@ -15,7 +15,7 @@ from mace import data as mace_data
 from mace.tools import torch_geometric
 
 from accum import ConfigError
-from accum.mace.order import Order
+from accum.mace.sampler import WindowSampler
 
 from .global_worker import JOBS, flags_of
 from .runs import accum_mace, arguments, assert_same, run, stock
@@ -76,8 +76,8 @@ def test_each_frame_goes_to_one_rank_and_edges_are_balanced(edges, ranks):
     hands = []
     for rank in range(ranks):
         loader = torch_geometric.dataloader.DataLoader(frames, len(frames))
-        order = Order(loader, 1, SimpleNamespace(deals=True, rank=rank, size=ranks))
+        order = WindowSampler(loader, 1, SimpleNamespace(rank=rank, size=ranks), is_global=True)
         (batch,) = order.epoch()
-        hands.append([] if order.idle else batch.y.tolist())
+        hands.append([] if batch.collated is None else batch.collated.y.tolist())
     assert sorted(frame for hand in hands for frame in hand) == list(range(len(edges)))
     assert np.ptp([sum(edges[frame] + 1 for frame in hand) for hand in hands]) <= max(edges) + 1

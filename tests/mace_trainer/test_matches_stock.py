@@ -152,6 +152,12 @@ def test_lora_with_estimated_e0s(data, tmp_path):
     assert_cut(ours, reference, 20)
 
 
+def test_lbfgs_in_pieces(data, tmp_path):
+    ours, reference = pair(tmp_path, data, {"max_atoms": 20}, lbfgs=True, ema=None, max_num_epochs=1)
+    assert_same(ours, reference, 1e-8)  # its line search amplifies rounding
+    assert ours.widest <= 20 < reference.widest
+
+
 def test_a_piece_without_edges(data, tmp_path):
     apart = ase.Atoms("HO", [(0, 0, 0), (0, 0, 9)], info={"REF_energy": 1.0})
     apart.arrays["REF_forces"] = np.zeros((2, 3))

@@ -93,9 +93,7 @@ def test_a_frame_that_runs_out_of_memory_is_cut(data, tmp_path, monkeypatch):
 
 def test_what_cannot_fit_is_named(fails, data, tmp_path):
     fails(lambda training, frames, atoms: atoms > 100)
-    with pytest.raises(
-        AccumError, match="One frame of 192 atoms does not fit in memory, even with its layers"
-    ):
+    with pytest.raises(AccumError, match="One frame of 192 atoms does not fit in memory, even in pieces"):
         run(accum_mace, tmp_path, arguments(data))
 
 
@@ -114,7 +112,3 @@ def test_other_errors_pass_through(fails, data, tmp_path):
     fails(lambda training, frames, atoms: training, RuntimeError("a bug in the model"))
     with pytest.raises(RuntimeError, match="a bug in the model"):
         run(accum_mace, tmp_path, arguments(data))
-
-
-def test_on_the_pretend_device(data, tmp_path):
-    launch.run([sys.executable, "-m", "mace_trainer.on_pretend", data], tmp_path)

@@ -15,7 +15,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from accum import ConfigError, cli
-from accum.mace import curves, loop, pieces, training
+from accum.mace import curves, loop, potential, run_files, step
 from accum.runs import files, plot
 
 from .runs import accum_mace, arguments, assert_same, run, stock
@@ -75,17 +75,17 @@ def test_stopped_and_killed_anywhere_it_ends_as_stock_does(small, tmp_path):
     reference, folder = run(stock, tmp_path / "stock", arguments(small, **flags)), tmp_path / "accum"
     log = "".join(path.read_text() for path in (tmp_path / "stock" / "logs").glob("*123.log"))
     assert "and starting Stage Two" in log, "the patience should act"
-    argv, step = arguments(small, **flags, resume=True), (training.Updater, "take_step")
-    assert interrupted(folder, argv, *step, 2, terminate).code == 143  # inside an epoch
+    argv, update = arguments(small, **flags, resume=True), (step.Step, "take")
+    assert interrupted(folder, argv, *update, 2, terminate).code == 143  # inside an epoch
     assert (
-        interrupted(folder, argv, *step, 1, lambda: signal.raise_signal(signal.SIGUSR1)).code == 138
+        interrupted(folder, argv, *update, 1, lambda: signal.raise_signal(signal.SIGUSR1)).code == 138
     )  # its end
     assert (
-        interrupted(folder, argv, pieces, "frames_of", 3, lambda: terminate(2)).code == 143
+        interrupted(folder, argv, potential.MaceTraining, "predict", 3, lambda: terminate(2)).code == 143
     )  # inside an update
     assert not list(folder.rglob("earlier-run-*"))
-    interrupted(folder, argv, *step, 5, kill)
-    interrupted(folder, argv, loop.Folder, "save", 2, kill)
+    interrupted(folder, argv, *update, 5, kill)
+    interrupted(folder, argv, run_files.MaceFiles, "save", 2, kill)
     interrupted(folder, argv, loop, "save_checkpoint", 2, kill)
     interrupted(folder, argv, sys.modules["mace.cli.run_train"], "create_error_table", 1, kill)
     assert_same(run(accum_mace, folder, argv), reference)
@@ -97,7 +97,7 @@ def test_stopped_and_killed_anywhere_it_ends_as_stock_does(small, tmp_path):
     assert min(journal(folder, "lr")[:-2]) < 0.3, "the plateau scheduler should act"
     log = (folder / "logs" / "tiny_run-123.log").read_text()
     assert "stopped by SIGTERM at update 2, in epoch 0." in log and "was abandoned" in log
-    assert "effective batch 3 frames over 1 rank, 28 updates (3 an epoch), going on after update 2" in log
+    assert "effective batch 3 frames over 1 rank, 30 updates (3 an epoch), going on after update 2" in log
 
 
 def several_heads(small):
@@ -118,7 +118,7 @@ def test_other_ways_of_training_go_on_exactly(name, small, tmp_path, monkeypatch
     argv = arguments(small, **{"batch_size": 3, "max_num_epochs": 3, "resume": True, **flags})
     whole = run(accum_mace, tmp_path / "whole", argv)
     monkeypatch.setattr(loop, "SAVE_SECONDS", 0)
-    interrupted(tmp_path / "cut", argv, training.Updater, "take_step", 6, kill)
+    interrupted(tmp_path / "cut", argv, step.Step, "take", 6, kill)
     again = run(accum_mace, tmp_path / "cut", argv)
     assert_same(again, whole)
     assert sum(learning for learning, _, _ in again.passes) < sum(learning for learning, _, _ in whole.passes)
@@ -179,7 +179,7 @@ def test_a_second_run_is_refused_and_one_of_another_name_is_not(small, tmp_path)
     argv = arguments(small, batch_size=3, resume=True)
 
     lock = FileLock(tmp_path / "checkpoints" / ".tiny_run-123.lock", timeout=0)
-    interrupted(tmp_path, argv, training.Updater, "take_step", 5, lock.acquire, stop=Timeout)
+    interrupted(tmp_path, argv, step.Step, "take", 5, lock.acquire, stop=Timeout)
     before = contents(tmp_path)
     with lock:
         for flags in (argv, argv[:-1]):

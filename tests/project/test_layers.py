@@ -57,7 +57,7 @@ def test_imports_point_to_earlier_layers(module):
     for target in imports(module):
         if target in MODULES:
             assert ORDER.index(layer(target)) <= ORDER.index(own), target
-            assert own != "plan" or layer(target) == "plan", target
+            assert own != "plan" or layer(target) in ("plan", "errors"), target
             if own in TRAINERS and (own, layer(target)) != ("lightning", "nequip"):
                 assert layer(target) in (own, *SHARED), target
         elif target.split(".")[0] in FOREIGN and own not in (*TRAINERS, "entry", "cli"):

@@ -31,7 +31,10 @@ class PaddleDevice:
     def room(self) -> Room:
         cuda = paddle.device.cuda
         cached = cuda.memory_reserved() - cuda.memory_allocated()
-        return Room(paddle.base.core.gpu_memory_available() + cached, "the GPU's memory")
+        return Room(paddle.base.core.gpu_memory_available() + cached, "the GPU's memory", True)
+
+    def held(self) -> int:
+        return paddle.device.cuda.memory_allocated()
 
     @contextmanager
     def peak(self) -> Iterator[Callable[[], int]]:

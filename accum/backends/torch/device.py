@@ -35,7 +35,10 @@ class TorchDevice:
         place = self._place
         (free, total), held = torch.cuda.mem_get_info(place), torch.cuda.memory_allocated(place)
         allowed = total * torch.cuda.get_per_process_memory_fraction(place)
-        return Room(min(free + torch.cuda.memory_reserved(place), allowed) - held, "the GPU's memory")
+        return Room(min(free + torch.cuda.memory_reserved(place), allowed) - held, "the GPU's memory", True)
+
+    def held(self) -> int:
+        return torch.cuda.memory_allocated(self._place)
 
     @contextmanager
     def peak(self) -> Iterator[Callable[[], int]]:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ...passes.pieces import Entangled
-from ...passes.splitting import Piece
+from ...passes.pieces import DescribedPieces
+from ...passes.splitting import Items as Piece
 from ...plan import graphs
 from ...plan.graphs import Indices
 from ..data.batch import Tensors
@@ -54,7 +54,7 @@ class _OfAtoms:
         self._graph, self._extras = question.joined([(question, slice(0, question.batch.frames))])
         self._places: dict[int, tuple[Indices, Indices]] = {}
         self.items = len(self._graph.table)
-        self.pieces: list[Piece] = Entangled(
+        self.pieces: list[Piece] = DescribedPieces(
             [Piece(atoms, atoms.stop - atoms.start) for atoms in pieces],
             "a frame is cut, and the loss needs the outputs of all its atoms",
         )

@@ -9,13 +9,14 @@ from contextlib import ExitStack
 from functools import partial
 from itertools import islice
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from . import patches
 
-class Indices:
+
+class _Batches:
     """Stands in for a loader's sampler of batches."""
 
     def __init__(self, stock: Any, draw: Callable[[Any], Iterator[Any]]) -> None:
@@ -28,7 +29,7 @@ class Indices:
         return len(self._stock)
 
 
-class Order:
+class LoaderPosition:
     """An epoch's order follows from the random generators as it began, or on several ranks from its number.
 
     So a resumed run draws it again, and passes over the batches that were done without reading them.
@@ -36,33 +37,30 @@ class Order:
 
     def __init__(self, trainer: Any, undo: ExitStack) -> None:
         self._trainer, self._undo = trainer, undo
-        self.followed = False
+        self.is_followed = False
         """Whether the loader is one that can be taken up."""
         self._generators: list[Any] = []  # PyTorch's global one, then the loader's own
         self._began: list[Any] = []  # their states
         self._saved: Mapping[str, Any] = {}
         self._done = 0  # batches to pass over
-        loop = trainer.fit_loop  # it calls this between making the loader and its first iterator
-        hook = partial(self._follow, loop._load_combined_loader_states)
-        undo.enter_context(patch.object(loop, "_load_combined_loader_states", hook))
+        undo.enter_context(patches.LOADER_STATES.wrap(self._follow, on=trainer.fit_loop))
 
     def _follow(self, stock: Callable[[], None]) -> None:
         stock()
         loader, *others = self._trainer.fit_loop._combined_loader.flattened
-        self.followed = (
+        self.is_followed = (
             not others
             and isinstance(loader, DataLoader)
             and not isinstance(loader.dataset, IterableDataset)
             and not hasattr(loader, "state_dict")
         )
-        if not self.followed:
+        if not self.is_followed:
             self._generators = []
             return
         name = "sampler" if loader.batch_sampler is None else "batch_sampler"
         sampler = getattr(loader, name)
         if "_get_iterator" not in vars(loader):  # it may be given again in a later epoch
-            hook = partial(self._iterate, loader, name, loader._get_iterator)
-            self._undo.enter_context(patch.object(loader, "_get_iterator", hook))
+            self._undo.enter_context(patches.ITERATOR.wrap(partial(self._iterate, loader, name), on=loader))
         if self._trainer.world_size == 1:  # only rank 0's states would be saved
             owners = loader, sampler, getattr(sampler, "sampler", None)
             own = [
@@ -73,7 +71,7 @@ class Order:
     def _iterate(self, loader: Any, name: str, stock: Callable[[], Any]) -> Any:
         """Only the iterator gets the stand-in. A DataLoader refuses to have its sampler set."""
         sampler = vars(loader)[name]
-        vars(loader)[name] = Indices(sampler, self._draw)
+        vars(loader)[name] = _Batches(sampler, self._draw)
         try:
             return stock()
         finally:
@@ -102,14 +100,11 @@ class Order:
 
     def resume(self, saved: Mapping[str, Any], ahead: bool, undo: ExitStack) -> None:
         """If `ahead`, the open window holds a batch that Lightning does not count as done."""
-        if self.followed:
-            self._saved, loop, once = (
-                saved,
-                self._trainer.fit_loop.epoch_loop,
-                undo.enter_context(ExitStack()),
-            )
-            once.enter_context(patch.object(loop, "reset", partial(_without_warning, loop.reset)))
-            once.enter_context(patch.object(loop, "on_run_start", partial(self._go_on, ahead, once)))
+        if self.is_followed:
+            self._saved, loop = saved, self._trainer.fit_loop.epoch_loop
+            once = undo.enter_context(ExitStack())
+            once.enter_context(patches.RESET.wrap(_without_warning, on=loop))
+            once.enter_context(patches.START_EPOCH.replace(partial(self._go_on, ahead, once), on=loop))
 
     def _go_on(self, ahead: bool, once: ExitStack, fetcher: Any) -> None:
         once.close()

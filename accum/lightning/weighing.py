@@ -12,7 +12,7 @@ from .. import UsageError
 _FIX = 'Return {"loss": loss, "weight": n} from training_step, where the loss is a mean over n things.'
 
 
-class Sizes:
+class BatchSizes:
     """A batch weighs its size, which `self.log` too takes from the first axis of the batch's tensors.
 
     If those axes differ, any of them may be the one that the loss is a mean over. That is harmless only
