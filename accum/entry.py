@@ -46,7 +46,9 @@ def _names_such_an_input(word: str) -> bool:
     return False
 
 
-if hasattr(argcheck, "training_args"):  # a DeePMD-kit that has moved it must still work without accum
+# accum/deepmd/patches.py declares this name, and checks it once an input asks for accum. Until then that
+# table is not imported, and a DeePMD-kit that has moved the name must still work.
+if hasattr(argcheck, "training_args"):
     argcheck.training_args = _with_key(argcheck.training_args)
 if "train" in sys.argv and any(map(_names_such_an_input, sys.argv)):
     _wake()

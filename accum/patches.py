@@ -90,6 +90,10 @@ class Patch:
         is_builtin = inspect.ismodule(owner) and self.name in vars(importlib.import_module("builtins"))
         return _setting(owner, self.name, value, _MISSING if is_builtin else self.original(owner))
 
+    def install(self, value: Any, on: Any = None) -> None:
+        """Give the name `value` for good. This is for import hooks, and for objects that a run owns."""
+        setattr(self._owner(on), self.name, value)
+
     def wrap(self, wrapper: Callable[..., Any], on: Any = None) -> AbstractContextManager[None]:
         """A context in which a call goes to `wrapper(original, *arguments)`. On a class, `self` is one."""
         call = partial(wrapper, self.original(on))

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import argparse
-import functools
 import logging
-import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from .. import ConfigError
 from ..runs import signals
-from . import plugin
+from . import patches, plugin
 from .input import checks
 from .input.settings import Settings
-from .internals import replaced
 from .run import starting
 from .run.starting import Start
 from .tools.verify import Verifier
@@ -35,7 +33,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         action="store_true",
         help="Go on from the newest checkpoint that loads. Without one, start as the other flags say.",
     )
-    with replaced(deepmd.main, main_parser=lambda: parser):
+    with patches.MAIN_PARSER.replace(lambda: parser):
         return deepmd.main.parse_args(argv)
 
 
@@ -79,16 +77,14 @@ def verify(argv: list[str]) -> int:
         verifier = Verifier(Trainer(trainer, variant), settings)
         verdicts.extend([verifier.check(task) for task in trainer.model_keys])
 
-    entry = variant.module("entrypoints.main")
-    build = entry.get_trainer
-
-    def get_trainer(*args: Any, **kwargs: Any) -> Any:
+    def get_trainer(build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         trainer = build(*args, **kwargs)
-        trainer.run = functools.partial(check, trainer)
+        stack.enter_context(patches.TRAINER_RUN[variant.name].replace(lambda: check(trainer), on=trainer))
         return trainer
 
-    converter = sys.modules[variant.input_module]
-    convert = converter.update_deepmd_input
+    def convert_quietly(convert: Callable[..., Any], config: dict[str, Any], **_: Any) -> Any:
+        return convert(config, warning=False, dump=None)
+
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         training = content["training"]
@@ -98,7 +94,7 @@ def verify(argv: list[str]) -> int:
         content.pop("validating", None)
         training["save_ckpt"], flags.output = str(scratch / "model.ckpt"), str(scratch / "out.json")
         flags.log_level = logging.WARNING if flags.log_level == logging.INFO else flags.log_level
-        stack.enter_context(replaced(entry, get_trainer=get_trainer))
-        stack.enter_context(replaced(converter, update_deepmd_input=lambda c, **_: convert(c, False, None)))
+        stack.enter_context(patches.GET_TRAINER[variant.name].wrap(get_trainer))
+        stack.enter_context(patches.CONVERT_INPUT[variant.name].wrap(convert_quietly))
         _run(variant, flags, content)
     return 0 if all(verdicts) else 1

@@ -21,10 +21,13 @@ from typing import Any
 from dargs import Argument
 
 from .. import AccumError, ConfigError
+from ..patches import Patch, replaced
 from ..runs import launcher, signals
+from . import patches
+from .data import cells
 from .data.reader import without_races
 from .input import checks, reading, settings
-from .internals import check_release, log, replaced, require
+from .internals import log
 from .passes import statistics
 from .run import building, starting
 from .run.loop import attach
@@ -57,7 +60,7 @@ def _extend_schema(argcheck: ModuleType) -> None:
         section.sub_fields["accum"] = Argument("accum", dict, settings.arguments(), optional=True, doc=doc)
         return section
 
-    vars(argcheck)["training_args"] = training_args
+    patches.TRAINING_ARGS.install(training_args, on=argcheck)
 
 
 def _hook_trainer(variant: Variant, module: ModuleType) -> None:
@@ -70,13 +73,15 @@ def _hook_trainer(variant: Variant, module: ModuleType) -> None:
         if chosen := _chosen.get():
             origin_of(self).resumed = chosen[1].resumed
         wanted = "accum" in training or chosen is not None
+        if wanted and not chosen:  # a script builds it, so no command has made this check
+            require_hooks(variant)
         with building.constructing(variant, self, call.arguments, wanted):
             stock_init(*call.args, **call.kwargs)
         if wanted:  # Paddle's and pt_expt's would store the section of the checkpoint that they began with
             inner_of(self.wrapper).model_params = call.arguments["config"]["model"]
 
     @functools.wraps(stock_run)
-    def run(self: Any) -> None:
+    def run(self: Any) -> Any:
         origin = origin_of(self)
         if origin.run is None and origin.wanted:
             attach(self, origin.training.get("acc_freq", 1), origin.training.get("accum") or {})
@@ -86,14 +91,18 @@ def _hook_trainer(variant: Variant, module: ModuleType) -> None:
                 '"accum": {} to the section training, or run accum in place of dp.',
                 variant.stock_acc_freq,
             )
-        (origin.run or functools.partial(stock_run, self))()
+        if origin.run is None:
+            return stock_run(self)
+        with cells.of_either_handedness(variant.name):
+            return origin.run()
 
-    module.Trainer.__init__, module.Trainer.run = init, run
+    patches.TRAINER_INIT[variant.name].install(init, on=module.Trainer)
+    patches.TRAINER_RUN[variant.name].install(run, on=module.Trainer)
 
 
 def _asks_for_accum(path: str) -> bool:
     try:
-        with replaced(log, disabled=True):
+        with replaced(log, "disabled", True):
             return "accum" in reading.read(path)["training"]
     except (ConfigError, KeyError, TypeError):
         return False  # stock will say what is wrong
@@ -128,7 +137,7 @@ def _hook_train(variant: Variant, module: ModuleType) -> None:
         proceed = functools.partial(_train, variant, stock_train, call.arguments)
         _entering(variant, call.arguments, proceed, lambda: stock_train(*args, **kwargs))
 
-    vars(module)["train"] = train
+    patches.TRAIN[variant.name].install(train, on=module)
     if stock_main is None:
         return
 
@@ -140,16 +149,14 @@ def _hook_train(variant: Variant, module: ModuleType) -> None:
             return stock()
         _entering(variant, {**vars(args), "input_file": args.INPUT}, _appending_to_log()(stock), stock)
 
-    vars(module)["main"] = main
+    patches.MAIN[variant.name].install(main, on=module)
 
 
 @contextmanager
 def _appending_to_log() -> Iterator[None]:
     """Stock would empty the file of `--log-path` at every start."""
-    from deepmd.loggers import loggers
-
     names = {**vars(logging), "FileHandler": lambda path, mode: logging.FileHandler(path)}
-    with replaced(loggers, logging=SimpleNamespace(**names)):
+    with patches.LOGGING.replace(SimpleNamespace(**names)):
         yield
 
 
@@ -157,46 +164,54 @@ def _train(variant: Variant, stock_train: Callable[..., None], flags: Mapping[st
     chosen = _chosen.get()
     assert chosen is not None
     content, start = chosen
-    reader = sys.modules[variant.input_module]
-    require(reader, "j_loader update_deepmd_input", "training entry point")
-    convert = reader.update_deepmd_input
 
-    def with_model(config: dict[str, Any], **options: Any) -> Any:
+    def with_model(convert: Callable[..., Any], config: dict[str, Any], **options: Any) -> Any:
         return convert({**config, "model": start.model or config["model"]}, **options)
 
     for warning in start.warnings:
         log.warning(warning)
-    reads = replaced(reader, j_loader=lambda _: content, update_deepmd_input=with_model)
-    with reads, variant.setup.command(), without_races(), statistics.of_neighbours_in_pieces(variant):
+    with (
+        patches.LOAD_INPUT[variant.name].replace(lambda _: content),
+        patches.CONVERT_INPUT[variant.name].wrap(with_model),
+        variant.setup.command(),
+        without_races(),
+        cells.of_either_handedness(variant.name),
+        statistics.of_neighbours_in_pieces(variant),
+    ):
         stock_train(**{name: start.flags.get(name, v) for name, v in {"restart": None, **flags}.items()})
 
 
 Hook = Callable[[ModuleType], None]
-_HOOKS: dict[str, tuple[str, Hook]] = {"deepmd.utils.argcheck": ("training_args", _extend_schema)}
-for _variant in VARIANTS.values():
-    _HOOKS[f"deepmd.{_variant.name}.train.training"] = "Trainer", functools.partial(_hook_trainer, _variant)
-    _HOOKS[f"deepmd.{_variant.name}.entrypoints.main"] = "train", functools.partial(_hook_train, _variant)
+_HOOKS: dict[str, tuple[Patch, Hook]] = {}
+"""By the name of a module: the name that its hook needs, and the hook."""
 _hooked: set[str] = set()
 
 
+def _register(patch: Patch, hook: Hook) -> None:
+    _HOOKS[patch.target.partition(":")[0]] = patch, hook
+
+
+_register(patches.TRAINING_ARGS, _extend_schema)
+for _variant in VARIANTS.values():
+    _register(patches.TRAINER_RUN[_variant.name], functools.partial(_hook_trainer, _variant))
+    _register(patches.TRAIN[_variant.name], functools.partial(_hook_train, _variant))
+
+
 def _apply(module: ModuleType) -> None:
-    needs, hook = _HOOKS[module.__name__]
-    # A DeePMD-kit that has moved these must still work for those who do not ask for accum.
-    if hasattr(module, needs) and module.__name__ not in _hooked:
+    """Hook a module once. One that has changed is left alone, so that it still works without accum."""
+    patch, hook = _HOOKS[module.__name__]
+    if module.__name__ not in _hooked and patch.holds({}):
         _hooked.add(module.__name__)
         hook(module)
 
 
 def require_hooks(variant: Variant) -> None:
-    """Fail clearly if stock would train without accum."""
-    check_release()
+    """Raise `ConfigError` unless the backend is installed and as accum expects. Then it is also hooked."""
+    patches.check_release()
     variant.setup.check_installed()
-    for name, (needs, _) in _HOOKS.items():
-        if name.startswith(("deepmd.utils.", f"deepmd.{variant.name}.")):
-            module = importlib.import_module(name) if importlib.util.find_spec(name) else None
-            require(module, needs, f"module {name}")
-            assert module is not None
-            _apply(module)
+    patches.check(variant.name)
+    for name in _HOOKS.keys() & sys.modules.keys():
+        _apply(sys.modules[name])
 
 
 class _AfterImport:

@@ -18,6 +18,7 @@ from deepmd_kit.jobs import (
     Bench,
     by_micro_batches,
     by_updates,
+    call,
     descriptor,
     merged,
     multi_task,
@@ -49,6 +50,16 @@ def test_windows_and_pieces_equal_the_large_batch(bench):
     packed = bench.accum(by_updates(pack=True, max_atoms=12))
     packed.assert_matches(stock)
     assert packed.journal("micro_steps")[-1] == 8
+
+
+def test_a_left_handed_cell_trains_as_the_right_handed_one(bench):
+    """This version counts neighbours with a search that TorchScript has compiled."""
+    values = {**systems.frames(), "box": np.tile(4.5 * np.eye(3)[[1, 0, 2]].ravel(), (4, 1))}
+    stock = bench.change(descriptor({**SE_A, "sel": "auto"})).job()
+    ours = bench.use(systems.write(bench.folder / "left", values)).job()
+    for program, job in (("dp", stock), ("accum", ours)):
+        assert not call(program, bench.backend, ["train", "input.json"], job.folder)
+    ours.assert_matches(stock)
 
 
 def test_frames_of_mixed_size_in_pieces(bench):

@@ -24,7 +24,7 @@ from .jobs import (
     training,
 )
 from .test_matches_stock import EVERY_TERM, LOSSES, SPIN, SUMMING, TORCH, cases, with_validation
-from .test_packing import PACK, ROOT, mixed, molecule
+from .test_packing import DENS, PACK, ROOT, mixed, molecule
 
 ALL = (*TORCH, "pd")
 CUT = training(accum={"max_atoms": 4})
@@ -106,14 +106,66 @@ def test_finetuning_fits_its_bias_in_pieces(bench, name):
     bench.job(CUT).run("accum", *flags).assert_matches(bench.job().run("dp", *flags))
 
 
-def test_a_crystal_with_too_few_places_takes_stocks_own_list(bench):
-    """Its neighbours tie for the last place, and the labels tell which ones were kept."""
+def crystal(bench):
+    """A perfect lattice, in which neighbours tie for the last place of `sel` and others lie on the cutoff."""
     values = systems.frames()
-    values["coord"] = np.tile([[x, y, 0] for x in (0, 1.6, 3.2) for y in (0, 1.6)], (4, 1)).reshape(4, -1)
-    values["box"] = np.tile(np.diag([4.8, 3.2, 1.6]).ravel(), (4, 1))
-    stock = bench.use(systems.write(bench.folder / "crystal", values)).stock()
-    bench.accum(CUT).assert_matches(stock)
-    bench.accum(by_updates(**PACK)).assert_matches(stock)
+    values["coord"] = np.tile([[x, y, 0] for x in (0, 1.75, 3.5) for y in (0, 1.75)], (4, 1)).reshape(4, -1)
+    values["box"] = np.tile(np.diag([5.25, 3.5, 1.75]).ravel(), (4, 1))
+    return with_validation(bench.use(data := systems.write(bench.folder / "crystal", values))).change(
+        training(validation_data={"systems": data})
+    )
+
+
+def test_a_crystal_never_takes_the_quadratic_search_and_trains_alike_in_any_piece(bench, monkeypatch, capsys):
+    def quadratic(*_, **__):
+        raise AssertionError("DeePMD-kit's own search ran")
+
+    crystal(bench)
+    for package in ("dpmodel", bench.backend.replace("pt-expt", "dpmodel")):
+        monkeypatch.setattr(f"deepmd.{package}.utils.nlist.extend_coord_with_ghosts", quadratic)
+    whole = bench.job(training(accum={}), transform=without_limit).run("accum")
+    for way in (CUT, training(accum={"max_atoms": 12, **PACK})):
+        bench.job(way).run("accum").assert_matches(whole)
+    assert not call("accum", bench.backend, ["verify", "input.json", "--skip-neighbor-stat"], whole.folder)
+    assert "both sides take accum's choice" in capsys.readouterr().out
+
+
+def test_a_crystal_with_room_for_all_its_neighbours_is_stocks(bench):
+    crystal(bench).change(descriptor({**SE_A, "sel": [32, 32]}))
+    bench.job(CUT).run("accum").assert_matches(bench.job().run("dp"))
+
+
+@cases({"se_e2_a": (ALL, {}), "whole frames": (("pt", "pd"), {}), "spin": (("pt",), SPIN)})
+def test_a_left_handed_cell_trains_as_the_right_handed_one(bench, name, monkeypatch):
+    def run(program, axes, *changes):
+        values = {**systems.frames(), "box": np.tile(4.5 * np.eye(3)[axes].ravel(), (4, 1))}
+        data = systems.write(bench.folder / f"{program}{len(changes)}", values)
+        job = with_validation(bench.use(data)).job(training(validation_data={"systems": data}), *changes)
+        assert not call(program, bench.backend, ["train", "input.json", "-l", "log.txt"], job.folder)
+        return job
+
+    bench.change(SPIN if name == "spin" else descriptor({**SE_A, "sel": "auto"}))
+    if name == "whole frames":
+        monkeypatch.setattr("accum.deepmd.passes.routes.lower_of", lambda *_: None)
+    stock, ours = run("dp", [0, 1, 2]), run("accum", [1, 0, 2], CUT)
+    ours.assert_matches(stock)
+    np.testing.assert_allclose(ours.lcurve(), stock.lcurve(), rtol=0.011)
+    counted = [re.findall(r"Neighbor statistics.*", job.log()) for job in (ours, stock)]
+    assert counted[0] == counted[1] != []
+
+
+@only("pt")
+def test_dpa4_with_use_compile_trains_whole_or_cut(bench, monkeypatch):
+    """The model is traced, and the traced graph runs without Inductor."""
+    monkeypatch.setattr("torch.compile", lambda traced, **_: traced)
+    monkeypatch.setattr("accum.deepmd.passes.routes._TRIAL", 1)  # so that the measuring pass is cut too
+    bench.change({"model": DENS["model"]}, training(numb_steps=2))
+    stock = bench.job().run("dp")
+    for size in ("auto", 4):
+        job = bench.job({"model": {"use_compile": True}}, training(accum={"max_atoms": size}))
+        assert not call("accum", "pt", job.arguments(), job.folder, false_device=False)
+        job.assert_matches(stock)
+        assert ("start tracing" in job.log().lower()) == (size == "auto")
 
 
 def test_frames_of_any_size_and_periodicity_share_one_pass_without_padding(bench, monkeypatch):
@@ -178,6 +230,9 @@ def test_a_compiled_model_is_traced_once_for_all_sizes_and_cut_where_it_must_be(
         call("accum", "pt-expt", job.arguments(*bench.start), job.folder)
         job.assert_matches(plain)
         assert job.log().count("Tracing and compiling") == 1
+    tied = crystal(bench).job(training(enable_compile=True))
+    call("accum", "pt-expt", tied.arguments(*bench.start), tied.folder)
+    tied.assert_matches(bench.accum(CUT))
 
 
 @only("pt")

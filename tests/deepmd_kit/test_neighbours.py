@@ -7,7 +7,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from accum.deepmd.data import neighbours
-from accum.deepmd.data.neighbours import Reach
+from accum.deepmd.data.neighbours import Reach, TiedGraph
 from accum.plan import graphs
 
 RCUT = 3.0
@@ -44,7 +44,7 @@ def in_any_order(rows):
 def test_they_are_stocks(frame, sel, mixed):
     coord, types, box = frame
     graph = neighbours.find(coord, types, box, Reach(RCUT, sel, mixed, [(RCUT, sel)]))
-    assume(graph is not None)
+    assume(not isinstance(graph, TiedGraph))
     cell = None if box is None else box[None]
     found = extend_input_and_build_neighbor_list(coord[None], types[None], RCUT, sel, mixed, cell)
     nodes, kinds, owners, table = (each[0] for each in found)
@@ -63,10 +63,36 @@ def test_they_are_stocks(frame, sel, mixed):
         (3.0, [[9]], True),
     ],
 )
-def test_a_choice_that_hangs_on_a_tie_is_left_to_stock(side, caps, tied):
+def test_a_choice_that_hangs_on_a_tie_is_marked(side, caps, tied):
     """An atom in a cube has six images at one distance."""
     reach = Reach(RCUT, caps[0], True, [(RCUT, sel) for sel in caps])
-    assert (neighbours.find(np.zeros((1, 3)), np.zeros(1, int), side * np.eye(3), reach) is None) == tied
+    graph = neighbours.find(np.zeros((1, 3)), np.zeros(1, int), side * np.eye(3), reach)
+    assert isinstance(graph, TiedGraph) == tied
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize(("side", "sel"), [(2, 4), (2, 40), (5, 10), (5, 29)])
+def test_ties_go_to_the_lower_atom_and_then_the_lower_place(side, sel, dtype):
+    """A cubic lattice, with its fourth shell on the cutoff. The reference works in integers."""
+    sites = np.random.default_rng(0).permutation(list(np.ndindex(side, side, side)))
+    number = {tuple(site): atom for atom, site in enumerate(sites)}
+    steps = [step for step in np.array(list(np.ndindex(5, 5, 5))) - 2 if 0 < step @ step <= 4]
+    coord, box = (1.5 * sites + 0.25).astype(dtype), 1.5 * side * np.eye(3, dtype=dtype)
+    graph = neighbours.find(coord, np.zeros(len(sites), int), box, Reach(RCUT, [sel], True, [(RCUT, [sel])]))
+    for site, row in zip(sites, of_graph(graph), strict=True):
+        expected = sorted((s @ s, number[tuple((site + s) % side)], *(1.5 * s)) for s in steps)[:sel]
+        np.testing.assert_allclose(row[row[:, 0] >= 0][:, [0, 2, 3, 4]], np.array(expected)[:, 1:], atol=1e-9)
+
+
+def test_atoms_in_one_place_are_neighbours():
+    graph = neighbours.find(np.ones((2, 3)), np.zeros(2, int), None, Reach(RCUT, [1], True, []))
+    assert graph.table.tolist() == [[1], [0]]
+
+
+def test_deepmd_kits_own_linear_search_is_still_installed():
+    from deepmd.pt_expt.utils.vesin_neighbor_list import is_vesin_torch_available
+
+    assert is_vesin_torch_available()
 
 
 @given(st.lists(frames(), min_size=1, max_size=4), st.integers(1, 40))

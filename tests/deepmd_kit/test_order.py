@@ -33,7 +33,7 @@ class Made(Source):
     def describe(self, deck, numbers):
         return [Frame(deck, "", number, 1) for number in numbers]
 
-    def full(self, system, atoms):
+    def mean_frames(self, system, atoms):
         raise NotImplementedError
 
     def read(self, frames):

@@ -272,18 +272,18 @@ def test_no_two_threads_parse_a_header_at_once(bench, monkeypatch, order):
     assert overlaps and not any(overlaps)
 
 
-@only("pt")
-def test_a_reader_that_dies_is_named(bench, workers, children, monkeypatch, capsys):
+def test_a_run_reads_on_without_readers_that_die(bench, workers, children, monkeypatch):
     def train(*arguments, real=Loop.train):
         for child in children()[:1]:
             child.kill()
         real(*arguments)
 
-    start = bench.start
+    whole = bench.change(by_updates(), training(numb_steps=10)).accum()
     workers(2)
     monkeypatch.setattr(Loop, "train", train)
-    bench.job(by_updates(), training(numb_steps=100)).run("accum", *start, status=1)
-    assert "reads the data died" in capsys.readouterr().err and not children()
+    job = bench.accum()
+    job.assert_matches(whole, 0)
+    assert job.log().count("reads the data died") == 1 and not children()
 
 
 @only("pd")
@@ -302,8 +302,8 @@ def test_no_wait_on_a_reader_lasts(bench, workers, children, monkeypatch, capsys
     workers(2)
     monkeypatch.setattr(Connection, "_send", send)
     monkeypatch.setattr("accum.deepmd.data.reader._PATIENCE", 2)
-    bench.job(by_updates()).run("accum", *start, status=1)
-    assert message in capsys.readouterr().err and not children()
+    job = bench.job(by_updates()).run("accum", *start, status=int(fault == "stuck"))
+    assert message in capsys.readouterr().err + job.log() and not children()
 
 
 def running(pid):

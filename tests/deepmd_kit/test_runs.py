@@ -160,12 +160,14 @@ def test_another_version_warns_and_moved_internals_are_named(bench, monkeypatch)
     from accum.deepmd.internals import log
 
     warnings, job = [], bench.job()
-    monkeypatch.setattr("deepmd.__version__", "3.9.0")
+    monkeypatch.setattr("accum.deepmd.patches.TABLE.version", lambda: "3.9.0")
     monkeypatch.setattr(log, "warning", lambda text, *values: warnings.append(text % values))
     with inside(job.folder):
         trainer = build(job)
     del trainer.lr_schedule
-    with pytest.raises(accum.ConfigError, match=r"3\.9\.0 has no `lr_schedule`.*deepmd-kit==3\.2\.0"):
+    with pytest.raises(
+        accum.ConfigError, match=r"3\.9\.0 has moved .* `trainer\.lr_schedule`.*deepmd-kit==3\.2\.0"
+    ):
         accum.deepmd.wrap(trainer)
     assert "not 3.9.0" in warnings[0]
     with pytest.raises(accum.ConfigError, match="pass the Trainer"):

@@ -19,19 +19,38 @@ def test_dividing_the_batch_changes_nothing_even_if_the_loss_is_no_mean(bench, n
 
 
 @pytest.mark.parametrize("keys", [{}, PACK])
-def test_a_short_batch_counts_by_the_share_that_it_holds(bench, keys):
+def test_a_short_batch_counts_by_its_frames(bench, keys):
     stock = bench.use(systems.write(bench.folder / "five", systems.frames(5))).stock(training(5))
     ours = bench.accum(by_updates(2, 4, **keys))
     ours.assert_matches(stock)
-    assert ours.journal("weight")[-1] == 4 * 1.25
+    assert ours.journal("weight")[-1] == pytest.approx(4 * 2)
+
+
+@pytest.mark.parametrize("keys", [{}, PACK, {"data_order": "stock"}])
+def test_a_system_smaller_than_its_batch_keeps_its_share(bench, keys):
+    """Each batch has its system's mean size, so all count equally, as in a plain loop."""
+    one = systems.frames(1, seed=1)
+    bench.use([systems.write(bench.folder / "one", one), bench.data])
+    bench.change(training(training_data={"sys_probs": [0.5, 0.5]}))
+    ours = bench.accum(by_updates(8, 2, **keys))
+    ours.assert_matches(bench.accum(by_updates(8, 2, **keys, weight="equal")), 1e-13)
+    assert ours.journal("weight")[-1] == pytest.approx(4 * 8)
+    assert abs(ours.weights() - bench.accum(by_updates(8, 2, **keys, weight="frames")).weights()).max() > 1e-5
+
+
+@only("pt", "pt-expt")
+def test_a_rare_size_in_a_database_keeps_its_share(bench):
+    bench.use(systems.lmdb(bench.folder / "rare.lmdb", (6, 6, 6, 6, 3)))
+    bench.accum(by_updates(3, 2)).assert_matches(bench.accum(by_updates(3, 2, weight="equal")), 1e-13)
 
 
 @only("pt")
-def test_so_it_does_in_stocks_order_and_in_a_database(bench):
+def test_a_short_batch_does_so_in_stocks_order_and_in_a_database(bench):
     stock = bench.use(systems.write(bench.folder / "five", systems.frames(5))).stock(training(5))
     bench.accum(by_updates(2, 4), STOCK_ORDER).assert_matches(stock)
     stock = bench.use(systems.lmdb(bench.folder / "five.lmdb", (6,) * 5)).stock(training(5))
     bench.accum(by_updates(2, 4)).assert_matches(stock)
+    bench.accum(by_updates(2, "mix:24")).assert_matches(stock)
 
 
 @only("pt", "pd")

@@ -33,8 +33,8 @@ class Batch(NamedTuple):
     """If it merges several like batches of a window, the seed of each."""
     part: Part = Part(0)
     """Its place in the window, and this rank's part if ranks divide it."""
-    fill: float = 1.0
-    """The share of a full batch that it holds, or that each of those holds which it merges."""
+    relative_size: float = 1.0
+    """Its frames over the mean frames of its system's batches. If it merges batches, that of each one."""
     graphs: tuple[Graph | None, ...] = ()
     """Its frames' neighbours, if a reader has looked for them."""
     members: tuple[Batch, ...] = ()

@@ -12,20 +12,23 @@ import numpy as np
 from .batch import Frame
 from .order import Deck, Numbers, Source
 
+Stretch = tuple[int, int, int]
+"""The atoms of its largest frame, its number of frames, and its batch size."""
 
-def _filled(runs: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
-    """The stretches for `mix:N`, from the `(frames, batch size)` of each size of frame in rising order.
 
-    What a size leaves over shares a batch with the next, if a batch of the next size has room for it.
+def _mixed(runs: Sequence[Stretch]) -> list[Stretch]:
+    """Return the stretches for `mix:N`, given one for each size of frame in rising order.
+
+    The frames that one size leaves over share a batch with the next size, if such a batch has room for them.
     """
-    stretches, left = [], 0
-    for frames, size in runs:
+    stretches, left, largest = [], 0, 0
+    for atoms, frames, size in runs:
         if left >= size:
-            stretches.append((left, left))
+            stretches.append((largest, left, left))
             left = 0
         whole, left = divmod(left + frames, size)
-        stretches.append((whole * size, size))
-    return [stretch for stretch in (*stretches, (left, left)) if stretch[0]]
+        stretches.append((largest := atoms, whole * size, size))
+    return [stretch for stretch in (*stretches, (largest, left, left)) if stretch[1]]
 
 
 class Database(Source):
@@ -36,32 +39,40 @@ class Database(Source):
 
         self._reader, self.names = reader, [PurePath(reader.lmdb_path).name]
         systems, style, blocks = reader.frame_system_ids, section.get("auto_prob"), []
+        self._block_of: Numbers | None = None
+        self._totals: dict[tuple[int | None, int], tuple[int, int]] = {}
+        """The frames and the batches of one pass, by block (None for all) and by size of frame."""
         if style and systems is not None:
             blocks = lmdb_data.compute_block_targets(style, reader.nsystems, reader.system_nframes)
         if not blocks:
-            self.decks, repeats = [self._deck(None)], [1.0]
+            self.decks, repeats = [self._deck(-1)], [1.0]
         else:
-            block_of = lmdb_data.system_block_lookup(blocks).astype(np.int32).take(systems, mode="clip")
-            self.decks = [self._deck(block_of == block) for block in range(-1, len(blocks))]
+            self._block_of = lmdb_data.system_block_lookup(blocks).astype(np.int32).take(systems, mode="clip")
+            self.decks = [self._deck(block) for block in range(-1, len(blocks))]
             targets = [self.decks[0].frames, *(frames for _, frames in blocks)]
             repeats = [n / max(deck.frames, 1) for n, deck in zip(targets, self.decks, strict=True)]
         self.shares = [deck.batches * repeat for deck, repeat in zip(self.decks, repeats, strict=True)]
         self.epoch = math.ceil(sum(self.shares))
 
-    def _deck(self, members: Any) -> Deck:
+    def _deck(self, block: int) -> Deck:
         """Frames share a batch only if they have the same labels, and but for `mix:N` the same size."""
         reader, runs = self._reader, []
+        members = None if self._block_of is None else self._block_of == block
         kinds: dict[int, list[tuple[int, Numbers]]] = {}
         for atoms, frames in sorted(reader.nloc_groups.items()):
             for group in reader.availability_groups(frames):
                 if len(run := group if members is None else group[members[group]].astype(np.uint32)):
                     kinds.setdefault(self._kind(run, kinds), []).append((atoms, run))
-        stretches: list[tuple[int, int]] = []
+        stretches: list[Stretch] = []
         for kind in kinds.values():
             runs += [run for _, run in kind]
-            sized = [(len(run), reader.get_batch_size_for_nloc(atoms)) for atoms, run in kind]
-            stretches += _filled(sized) if reader.mixed_nloc else sized
-        return Deck(runs, stretches)
+            sized = [(atoms, len(run), reader.get_batch_size_for_nloc(atoms)) for atoms, run in kind]
+            stretches += _mixed(sized) if reader.mixed_nloc else sized
+        for atoms, count, size in stretches:
+            for key in ((block, atoms), (None, atoms)):
+                so_far, batches = self._totals.get(key, (0, 0))
+                self._totals[key] = so_far + count, batches + math.ceil(count / size)
+        return Deck(runs, [(count, size) for _, count, size in stretches])
 
     def _kind(self, run: Numbers, kinds: Mapping[int, object]) -> int:
         """A frame that stands for those with the same labels as `run`."""
@@ -72,8 +83,11 @@ class Database(Source):
         path, atoms = self._reader.lmdb_path, self._reader.frame_nlocs
         return [Frame(0, path, number, int(atoms[number])) for number in numbers]
 
-    def full(self, system: int | None, atoms: int) -> int:
-        return self._reader.get_batch_size_for_nloc(atoms)
+    def mean_frames(self, frame: Frame | None, atoms: int, stock_ranks: int = 0) -> float | None:
+        """Here the frames of one size in one block count as a system, since they are batched together."""
+        block = None if frame is None or self._block_of is None else int(self._block_of[frame.number])
+        totals = self._totals.get((block, atoms))
+        return totals[0] / totals[1] if totals else None
 
     def read(self, frames: Sequence[Frame]) -> dict[str, Any]:
         return self._reader.decode_batch([frame.number for frame in frames])

@@ -14,7 +14,8 @@ from ...plan import graphs
 from ...plan.graphs import NOBODY, Graph, Indices
 
 Floats = NDArray[np.float64]
-_TIE = {"float32": 1e-4, "float64": 1e-9}  # distances so close may come in either order from stock's rounding
+_EQUAL = 1e-9  # distances that differ by less count as equal
+_ROUNDING = {"float32": 1e-5, "float64": _EQUAL}  # within which stock's search may put two in either order
 _SMALL = 64  # atoms, up to which a frame's order and its search's memory do not matter
 _UNWANTED = ("torch", "cupy")
 
@@ -31,6 +32,10 @@ class Reach(NamedTuple):
     """The `rcut` and `sel` of every part of the model that keeps only the nearest."""
     excluded: Sequence[Sequence[int]] = ()
     """Pairs of types that are taken off the list, if the model leaves that to the search."""
+
+
+class TiedGraph(Graph):
+    """The graph of a frame in which DeePMD-kit's own search may choose other neighbours among equals."""
 
 
 @functools.cache
@@ -85,7 +90,18 @@ def _is_tied(distances: Floats, seen: Indices, reach: Reach, tie: float) -> bool
     return False
 
 
-def formatted(graph: Graph, reach: Reach) -> Graph:
+def _break_ties(graph: Graph, distances: Floats) -> None:
+    """Sort each row's neighbours at equal distances by their atoms' numbers, and then by x, y and z."""
+    farther = distances[:, 1:] >= distances[:, :-1] + _EQUAL  # also true of the free places
+    rows = np.flatnonzero(~farther.all(1))
+    if not len(rows):
+        return
+    rank = np.argsort(np.lexsort((*graph.coord.round(6).T[::-1], graph.owners)))
+    shells, table = np.pad(farther[rows], [(0, 0), (1, 0)]).cumsum(1), graph.table[rows]
+    graph.table[rows] = np.take_along_axis(table, (shells * len(rank) + rank[table]).argsort(1), 1)
+
+
+def _formatted(graph: Graph, reach: Reach) -> Graph:
     """From a table with the nearest first, to the one that the model takes."""
     table = graph.table
     if reach.sel is not None:
@@ -102,8 +118,12 @@ def formatted(graph: Graph, reach: Reach) -> Graph:
 
 
 def find(coord: Floats, types: Indices, box: Floats | None, reach: Reach) -> Graph | None:
-    """A frame's real atoms and their images. None if it is not sound, or the choice hangs on a tie."""
-    tie, atoms = _TIE[coord.dtype.name], np.flatnonzero(types >= 0)
+    """Return the graph of a frame's real atoms and their images, or None if no search can be made in it.
+
+    A neighbour on the cutoff is within it. Nearer neighbours come first, and `_break_ties` orders equal ones.
+    So the graph depends on the frame alone, and not on its batch, its rank or how it is cut.
+    """
+    rounding, atoms = _ROUNDING[coord.dtype.name], np.flatnonzero(types >= 0)
     coord, box = np.float64(1) * coord[atoms], None if box is None else np.float64(1) * box
     if not (len(atoms) and is_sound(coord, box)):
         return None
@@ -112,9 +132,8 @@ def find(coord: Floats, types: Indices, box: Floats | None, reach: Reach) -> Gra
     if len(atoms) > _SMALL:
         order = graphs.nearby_first(coord, reach.rcut / 2)
         atoms, coord = atoms[order], coord[order]
-    i, j, shift, distance = pairs(coord, box, reach.rcut + tie)
-    if any((abs(distance - edge) < tie).any() for edge in {0, reach.rcut, *(cap[0] for cap in reach.caps)}):
-        return None
+    i, j, shift, distance = pairs(coord, box, reach.rcut + _EQUAL)
+    tied = bool((distance > reach.rcut - _EQUAL).any())
     count, owners = len(atoms), np.arange(len(atoms))
     if box is not None and (is_image := shift.any(1)).any():
         most = int(abs(shift).max())
@@ -131,11 +150,12 @@ def find(coord: Floats, types: Indices, box: Floats | None, reach: Reach) -> Gra
     nearest = owners[:count, None], distances.argsort(1)
     graph = Graph(coord, types[atoms[owners]].astype(np.int64), atoms[owners], table[nearest])
     distances = distances[nearest]
-    if (distances[:, 1:] < distances[:, :-1] + tie).any():
+    if (distances[:, 1:] < distances[:, :-1] + rounding).any():
+        _break_ties(graph, distances)
         seen = np.where(graph.table == NOBODY, NOBODY, graph.types[graph.table])
-        if _is_tied(distances, seen, reach, tie):
-            return None
-    return formatted(graph, reach)
+        tied = tied or _is_tied(distances, seen, reach, rounding)
+    graph = _formatted(graph, reach)
+    return TiedGraph(*graph) if tied else graph
 
 
 def frames_of(arrays: Mapping[str, Any]) -> list[tuple[Floats, Indices, Floats | None]]:

@@ -72,8 +72,12 @@ class Source(ABC):
     def describe(self, deck: int, numbers: list[int]) -> list[Frame]: ...
 
     @abstractmethod
-    def full(self, system: int | None, atoms: int) -> int:
-        """The frames in a full batch of that system, or if that is not known, of frames so large."""
+    def mean_frames(self, frame: Frame | None, atoms: int, stock_ranks: int = 0) -> float | None:
+        """Return the mean number of frames in the batches of a batch's system, or None if it is unknown.
+
+        `frame` is one of the batch's frames, if the loader names them, and `atoms` is the size of its
+        largest. `stock_ranks` is given if DeePMD-kit's own loaders, on that many ranks, made the batch.
+        """
 
     @abstractmethod
     def read(self, frames: Sequence[Frame]) -> dict[str, Any]:

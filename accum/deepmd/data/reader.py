@@ -13,14 +13,16 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from ... import AccumError
+from ...patches import Patch
 from ...plan.graphs import Graph
 from ...runs import signals
-from ..internals import replaced
+from .. import patches
+from ..internals import log
 from . import neighbours
 from .neighbours import Reach
 from .order import Pick, Source
@@ -62,19 +64,18 @@ def without_races() -> Iterator[None]:
     SystemError if two overlap. Stock opens systems in several threads, and starts one more for each array
     of each frame, which also costs more than the read.
     """
-    from deepmd.utils import data
 
-    def locked(name: str) -> Callable[..., Any]:
-        method = getattr(data.DeepmdData, name)
+    def locked(patch: Patch) -> AbstractContextManager[None]:
+        method = patch.original()
 
+        @functools.wraps(method)
         def call(*args: Any) -> Any:
             with _header:
                 return method(*args)
 
-        return call
+        return patch.replace(call)
 
-    methods = {name: locked(name) for name in ("_get_nframes", "_get_memmap")}
-    with replaced(data, ThreadPoolExecutor=_InPlace), replaced(data.DeepmdData, **methods):
+    with patches.READER_THREADS.replace(_InPlace), locked(patches.COUNT_FRAMES), locked(patches.OPEN_ARRAY):
         yield
 
 
@@ -114,6 +115,7 @@ class _Pool:
     def __init__(self, read: Callable[[Sequence[Pick]], list[Read]], workers: int) -> None:
         fork = multiprocessing.get_context("fork")
         self._idle: queue.SimpleQueue[Connection] = queue.SimpleQueue()
+        self._read, self._warned = read, False
         self._processes = []
         for _ in range(workers):
             ours, theirs = fork.Pipe()
@@ -123,16 +125,14 @@ class _Pool:
             self._idle.put(ours)
         self._threads = ThreadPoolExecutor(workers)
 
-    def _ask(self, picks: Sequence[Pick]) -> list[Read]:
+    def _ask(self, picks: Sequence[Pick]) -> list[Read] | None:
+        """Have the next idle worker read the batches. Return None if that worker is dead."""
         pipe = self._idle.get()
         try:
             pipe.send(picks)
             answer = pipe.recv()
-        except (EOFError, OSError) as error:
-            raise AccumError(
-                "A process that reads the data died, perhaps for lack of memory. Go on with --resume, and "
-                "set NUM_WORKERS lower; with 0 the training process reads."
-            ) from error
+        except (EOFError, OSError):
+            return None
         finally:
             self._idle.put(pipe)
         if isinstance(answer, Exception):
@@ -149,7 +149,15 @@ class _Pool:
                         "The run was asked to stop, and a process that reads the data does not answer. Check "
                         "the data's disk, and go on with --resume."
                     )
-            return future.result()
+            if (batches := future.result()) is not None:
+                return batches
+            if not self._warned:
+                self._warned = True
+                log.warning(
+                    "accum: a process that reads the data died, perhaps for lack of memory. The training "
+                    "process now reads its batches, which may be slower. Consider a lower NUM_WORKERS."
+                )
+            return self._read(picks)
 
         return result
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ... import AccumError, ConfigError
-from ..internals import replaced
+from .. import patches
 from . import arrays
 from .batch import Frame
 from .order import Deck, Numbers, Source
@@ -62,9 +62,9 @@ class Systems(Source):
         self._by_path = sorted(range(len(systems)), key=self._paths.__getitem__)
         self.names = [PurePath(self._paths[i]).name for i in self._by_path]
         self.shares = [shares[i] for i in self._by_path]
-        self._sizes = [int(size) for size in sizes]
         self.decks = [self._deck(systems[i], self._sizes[i], systems[i].dirs) for i in self._by_path]
-        for i, deck in zip(self._by_path, self.decks, strict=True):
+        self._deck_of = dict(zip(self._by_path, self.decks, strict=True))
+        for i, deck in self._deck_of.items():
             if shares[i] and not deck.frames:
                 raise ConfigError(f"{paths[i]} has no frames to draw. Leave that system out.")
         # A modifier is a model, and only its cached results are safe to use in a forked process.
@@ -110,16 +110,17 @@ class Systems(Source):
         path, atoms = self._paths[system], self._systems[system].natoms
         return [Frame(system, path, number, atoms) for number in numbers]
 
-    def full(self, system: int | None, atoms: int) -> int:
-        if system is not None:
-            return self._sizes[system] * self.draws
-        alike = (size for size, data in zip(self._sizes, self._systems, strict=True) if data.natoms == atoms)
-        return max(alike, default=1) * self.draws
+    def mean_frames(self, frame: Frame | None, atoms: int, stock_ranks: int = 0) -> float | None:
+        if frame is None:  # only pt_expt's loader names no frames, and it ends no pass on a short batch
+            return None
+        if stock_ranks:  # each rank batches a shard of the system
+            shard = math.ceil(self._systems[frame.system].nframes / stock_ranks)
+            return shard / math.ceil(shard / self._sizes[frame.system])
+        deck = self._deck_of[frame.system]
+        return self.draws * deck.frames / deck.batches
 
     def _read_each(self, frames: Sequence[Frame]) -> list[dict[str, Any]]:
-        from deepmd.utils.path import DPH5Path
-
-        with replaced(DPH5Path, load_numpy=_lazily):
+        with patches.LOAD_HDF5.replace(_lazily):
             return [self._read_one(frame) for frame in frames]
 
     def _read_one(self, frame: Frame) -> dict[str, Any]:

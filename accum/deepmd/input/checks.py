@@ -15,7 +15,8 @@ from dargs.dargs import ArgumentError
 from ... import ConfigError
 from ... import config as schema
 from ..data import arrays
-from ..internals import check_release, log
+from ..internals import log
+from ..patches import check_release
 from ..trainers import Variant
 from . import reading
 from .settings import Settings, as_count, clean, counts_epochs

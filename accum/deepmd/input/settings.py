@@ -37,7 +37,7 @@ def arguments() -> list[Argument]:
             "What `numb_steps`, `decay_steps`, warm-up, `disp_freq`, `save_freq`, `lcurve.out` and "
             "checkpoint names count: `micro_batch` or `update`."),
         key("weight", str, weights[0], weights.__contains__, '"auto", "equal" or "frames"',
-            "`auto` keeps what the input optimises: a batch counts by the share of a full one that it holds, "
+            "`auto` keeps what the input optimises: each system keeps its share, its frames count alike, "
             "and a loss that is no mean is computed as with `frames`. `equal`: `acc_freq = K` behaves as K "
             "times the GPUs. `frames`: as one batch of all the frames."),
         key("data_order", str, orders[0], orders.__contains__, '"global" or "stock"',

@@ -3,59 +3,30 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ...backends.framework import Framework
-from ...plan import graphs
 from ...plan.graphs import Graph
 from ..data import neighbours
 from ..data.batch import Batch, Tensors
 from ..data.neighbours import Reach
 from .lower import Extras, Lower, Rows
 
-StockList = Callable[[Any, Any, Any, Reach], Sequence[Any]]
 _PLACES = ("coord", "atype", "box", "n_node")
 
 
-def _from_stock(
-    framework: Framework, like: Any, frames: list[Any], frame: int, reach: Reach, search: StockList
-) -> Graph:
-    """How stock breaks a tie depends on how many images it makes, and so on the batch's thinnest cells."""
-    chosen, periodic = [frame], frames[frame][2] is not None
-    if periodic and len({len(types) for _, types, _ in frames}) == 1:
-        needed = neighbours.images_needed(np.stack([box for _, _, box in frames]), reach.rcut)
-        chosen += sorted(set(needed.argmax(0)[needed.max(0) > needed[frame]]))
-    coord, types = (
-        framework.beside(np.stack([frames[at][field] for at in chosen]), like) for field in (0, 1)
-    )
-    box = framework.beside(np.stack([frames[at][2].ravel() for at in chosen]), like) if periodic else None
-    coord, types, owners, table = (framework.numpy(found)[0] for found in search(coord, types, box, reach))
-    whole = Graph(
-        np.float64(1) * coord.reshape(-1, 3), types, owners, table[:, : 1 + (table >= 0).sum(1).max()]
-    )
-    return neighbours.formatted(graphs.piece(whole, np.flatnonzero(frames[frame][1] >= 0)), reach)
-
-
-def graphs_of(framework: Framework, batch: Batch, reach: Reach, search: StockList) -> list[Graph] | None:
-    """Of each frame, from the reader or found now. None if some frame has no sound place or no atom."""
-    found = list(batch.graphs)
+def graphs_of(framework: Framework, batch: Batch, reach: Reach) -> list[Graph] | None:
+    """Return each frame's graph, from the reader or found now. None if some frame cannot be searched."""
     if batch.members:
-        each = [graphs_of(framework, member, reach, search) for member in batch.members]
+        each = [graphs_of(framework, member, reach) for member in batch.members]
         return None if None in each else [graph for own in each for graph in own or ()]
-    if found and all(found):
-        return [graph for graph in found if graph]
-    arrays = {name: framework.numpy(v) for name in _PLACES if (v := batch.inputs.get(name)) is not None}
-    frames = neighbours.frames_of(arrays)
-    if not all((types >= 0).any() and neighbours.is_sound(coord, box) for coord, types, box in frames):
-        return None
-    found = found or [neighbours.find(*frame, reach) for frame in frames]
-    like = batch.inputs["coord"]
-    return [
-        graph or _from_stock(framework, like, frames, at, reach, search) for at, graph in enumerate(found)
-    ]
+    found = batch.graphs or neighbours.of_batch(
+        {name: framework.numpy(v) for name in _PLACES if (v := batch.inputs.get(name)) is not None}, reach
+    )
+    return [graph for graph in found if graph] if all(found) else None
 
 
 def extras_of(framework: Framework, parts: Sequence[tuple[Batch, slice]]) -> Extras:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ...passes.cut_layers import Layer
 from ...passes.layers import Subgraph, subgraphs_on_device
 from ...passes.recompute import Piece, Tensor, adapter_for, sum_of_pieces
-from ..internals import replaced
+from ...patches import replaced
 
 # What each argument of a layer is, in order. A tensor's rows are the atoms with their ghosts (g), the atoms
 # (a), the edges (e) or the angles (t). n is the neighbour list, E and T index the edges and the angles, w is
@@ -117,7 +117,7 @@ def _of_nodes_alone(layer: Any, method: Callable[..., Any], *given: Any) -> Any:
     def of_nodes(updates: list[Tensor], name: str) -> Tensor | None:
         return combine(updates, name) if name == "node" else None
 
-    with replaced(layer, update_angle=False, list_update=of_nodes):
+    with replaced(layer, "update_angle", False), replaced(layer, "list_update", of_nodes):
         return method(*given)
 
 

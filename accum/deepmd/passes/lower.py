@@ -15,10 +15,10 @@ from ...backends.framework import Framework
 from ...passes.recompute import adapter_for
 from ...plan import graphs
 from ...plan.graphs import NOBODY, Graph, Indices
+from .. import patches
 from ..data import neighbours
 from ..data.batch import Tensors, is_tensor
 from ..data.neighbours import Reach
-from ..internals import replaced
 from ..trainers import Package
 
 _SEAMS = ("call_common", "forward_common")
@@ -69,6 +69,7 @@ def _caps(model: Any) -> Iterator[tuple[float, tuple[int, ...]]]:
 
 class Lower(ABC):
     def __init__(self, model: Any, package: Package, seam: str, sel: Sequence[int] | None) -> None:
+        patches.check(package.name, model=model)
         self.model, self.framework, self._package = model, package.framework, package
         self.seam = seam
         """The method that the model's `forward` calls for all but the naming of its outputs."""
@@ -88,21 +89,6 @@ class Lower(ABC):
     @abstractmethod
     def run(self, graph: Graph, extras: Extras, derivatives: bool = True) -> Rows:
         """Unless the model is local, the result is right only if the centres are whole frames."""
-
-    def stock_list(self, coord: Any, types: Any, box: Any, reach: Reach) -> tuple[Any, ...]:
-        """Stock's search: the nodes' coordinates, types and owners, and the table, nearest first."""
-        sel = reach.sel or [types.shape[1] * (1 if box is None else self._images(box, reach))]
-        if self.seam == "call_common":
-            from deepmd.dpmodel.utils.default_neighbor_list import DefaultNeighborList
-
-            coord, types, table, owners = DefaultNeighborList().build(coord, types, box, reach.rcut, sel)
-            return coord, types, owners, table
-        search = self._package.module("utils.nlist").extend_input_and_build_neighbor_list
-        return search(coord, types, reach.rcut, sel, mixed_types=True, box=box)
-
-    def _images(self, box: Any, reach: Reach) -> int:
-        needed = neighbours.images_needed(self.framework.numpy(box).reshape(-1, 3, 3), reach.rcut)
-        return int(np.prod(2 * needed.max(0) + 1))
 
     def _of_rows(self, values: Any, rows: Indices) -> Any:
         return None if values is None else self.framework.take(values, self.framework.beside(rows, values))
@@ -141,10 +127,12 @@ class Listed(Lower):
                 given["fparam"] = self._of_rows(extras.fparam, extras.frames_of(graph.centres))
                 for fitting in self._fittings:
                     each_alone = functools.partial(_with_a_frame_for_each_atom, fitting.forward)
-                    stack.enter_context(replaced(fitting, forward=each_alone))
+                    stack.enter_context(patches.FITTING_FORWARD.replace(each_alone, on=fitting))
             if self._sorts_again:
                 stack.enter_context(self._sorting_on_the_host())
-            stack.enter_context(replaced(model, format_nlist=lambda coord, types, table, **_: table))
+            stack.enter_context(
+                patches.FORMAT_NLIST.replace(lambda coord, types, table, **_: table, on=model)
+            )
             lower = getattr(model, f"{self.seam}_lower") if derivatives else self._atomic
             coord, types = framework.like(graph.coord[None], like), framework.beside(graph.types[None], like)
             if derivatives and self.seam == "call_common":  # which leaves that to the trainer
@@ -179,11 +167,12 @@ class Listed(Lower):
             own, kinds = self.framework.numpy(table)[0], self.framework.numpy(types)[0]
             return self.framework.beside(graphs.by_type(own, kinds, sel)[None], table)
 
+        patch = patches.SORT_BY_TYPE[self._package.name]
         with ExitStack() as stack:
             for module in adapter_for(self.model).modules(self.model):
                 for home in {sys.modules.get(kind.__module__) for kind in type(module).__mro__}:
-                    if hasattr(home, "nlist_distinguish_types"):
-                        stack.enter_context(replaced(home, nlist_distinguish_types=by_type))
+                    if hasattr(home, patch.name):
+                        stack.enter_context(patch.replace(by_type, on=home))
             yield
 
 

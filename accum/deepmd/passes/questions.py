@@ -16,8 +16,8 @@ import numpy as np
 
 from ...plan import graphs
 from ...plan.graphs import Graph
+from .. import patches
 from ..data.batch import Batch, Tensors, is_tensor, stack
-from ..internals import replaced
 from ..trainers import Trainer
 from . import joining
 from .lower import Extras, Lower, Rows
@@ -223,5 +223,5 @@ class GraphQuestion(Question):
                 k: v if joining.is_per_frame(k) else v.reshape([*shape, *v.shape[1:]])
                 for k, v in found.items()
             }
-        with replaced(lower.model, **{seam: lambda *_, **__: found}):
+        with patches.COMMON_FORWARD[seam].replace(lambda *_, **__: found, on=lower.model):
             return self._answered(lambda **inputs: _call(lower.model, inputs))

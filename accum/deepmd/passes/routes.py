@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,9 @@ from ...passes.executor import Executor
 from ...plan import graphs, passes
 from ...plan.graphs import NOBODY
 from ...plan.windows import Load
+from .. import patches
 from ..data.batch import Batch, Tensors
+from ..data.neighbours import TiedGraph
 from ..internals import log
 from ..trainers import Trainer
 from . import joining, layers
@@ -37,6 +39,16 @@ def lowers_of(trainer: Trainer) -> dict[str, Lower]:
     return found
 
 
+@contextmanager
+def _in_pieces(model: Any, atoms: int) -> Iterator[None]:
+    """Run the model's layers in pieces. DPA-4's compiled graph calls no layers, so it is not used."""
+    with ExitStack() as stack:
+        if hasattr(model, "should_use_compile"):
+            stack.enter_context(patches.SHOULD_COMPILE.replace(lambda: False, on=model))
+        stack.enter_context(cutting(layers.layers_of(model), atoms))
+        yield
+
+
 class Router:
     def __init__(self, trainer: Trainer, executor: Executor) -> None:
         self._trainer, self._executor, self._limit = trainer, executor, executor.limit
@@ -49,12 +61,19 @@ class Router:
     def _as_graphs(self, batch: Batch, rate: float) -> GraphQuestion | None:
         if not (lower := self._lowers.get(batch.task)):
             return None
-        found = joining.graphs_of(lower.framework, batch, lower.reach, lower.stock_list)
+        found = joining.graphs_of(lower.framework, batch, lower.reach)
         return GraphQuestion(self._trainer, batch, rate, lower, found) if found else None
+
+    def is_tied(self, batch: Batch) -> bool:
+        """Whether the model's own search may choose other neighbours among equals than accum's."""
+        lower = self._lowers.get(batch.task)
+        found = joining.graphs_of(lower.framework, batch, lower.reach) if lower else None
+        return any(isinstance(graph, TiedGraph) for graph in found or ())
 
     def ask(self, batch: Batch, rate: float) -> Question:
         """A compiled model makes its own search, and takes what fits with that. The rest runs as it is."""
-        if batch.task in self._compiled and batch.part.of == 1 and self.fits_whole(batch):
+        compiled = batch.task in self._compiled and batch.part.of == 1
+        if compiled and self.fits_whole(batch) and not self.is_tied(batch):
             return WholeQuestion(self._trainer, batch, rate)
         return self._as_graphs(batch, rate) or WholeQuestion(self._trainer, batch, rate)
 
@@ -94,7 +113,7 @@ class Router:
                 "model or cutoff, or a device with more memory."
             )
         self._executor.starting(size, least)
-        with cutting(layers.layers_of(model), size) if size < atoms else nullcontext():
+        with _in_pieces(model, size) if size < atoms else nullcontext():
             yield
 
     def size_up(
@@ -142,7 +161,7 @@ class Router:
             log.warning("accum: %s may not fit in memory.", question.batch.describe(0))
         if (model := self._in_layers(question)) and size > 4 * most:
             self._executor.starting(size := max(int(most), 1))
-            with cutting(layers.layers_of(model), size):
+            with _in_pieces(model, size):
                 return size, question.outputs([(question, frames)])[0]
         with self.running(question, size, 0 if frames.stop == 1 else None):
             return size, question.outputs([(question, frames)])[0]

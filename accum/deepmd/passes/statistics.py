@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -14,17 +13,16 @@ import numpy as np
 from ...passes.cut_layers import cutting
 from ...plan import graphs, passes
 from ...plan.graphs import Graph
+from .. import patches
 from ..data import neighbours
 from ..data.batch import Batch, Tensors, is_tensor
 from ..data.neighbours import Reach
 from ..input.settings import Settings
-from ..internals import replaced
 from ..trainers import Package
 from . import joining, layers
 from .lower import Lower, concatenated, lower_of
 
 _AUTO = 64  # atoms at a time under "auto", which has no model to measure yet
-_SEARCH = "extend_input_and_build_neighbor_list"
 _MOST_PAIRS = 1 << 19  # that stock's own statistics of the neighbours are left to go through
 
 
@@ -39,22 +37,19 @@ def _pieces(found: list[Graph], width: int, size: int, whole_frames: bool) -> It
 
 
 def _environments(
-    package: Package, module: Any, size: int, stock: Callable[..., Any], self: Any, samples: list[Tensors]
+    package: Package, size: int, stock: Callable[..., Any], self: Any, samples: list[Tensors]
 ) -> Iterator[Any]:
     """In the place of `EnvMatStatSe.iter`, whose results are sums over atoms."""
-    descriptor, framework, search = self.descriptor, package.framework, getattr(module, _SEARCH)
+    descriptor, framework = self.descriptor, package.framework
     rcut, sel = descriptor.get_rcut(), descriptor.get_sel()
     reach = Reach(rcut, sel, descriptor.mixed_types(), [(rcut, sel)])
 
-    def stock_list(coord: Any, types: Any, box: Any, _: Reach) -> Any:
-        return search(coord, types, rcut, sel, mixed_types=True, box=box)
-
     for sample in samples:
-        frames, width = sample["atype"].shape
+        width = sample["atype"].shape[1]
         is_array = isinstance(sample["coord"], np.ndarray)
         inputs = {k: framework.tensor(v) if isinstance(v, np.ndarray) else v for k, v in sample.items()}
         batch = Batch("", inputs, {})
-        if frames * width <= size or not (found := joining.graphs_of(framework, batch, reach, stock_list)):
+        if not (found := joining.graphs_of(framework, batch, reach)):
             yield from stock(self, [sample])
             continue
         like = inputs["coord"]
@@ -66,7 +61,7 @@ def _environments(
             listed = [framework.like(graph.coord[None], like), *indices]
             coord, types, *_ = listed = [framework.numpy(each) if is_array else each for each in listed]
             centres = {"coord": coord[:, : len(graph.table)], "atype": types[:, : len(graph.table)]}
-            with replaced(module, **{_SEARCH: functools.partial(_listed, listed)}):
+            with patches.ENVIRONMENT_SEARCH[package.name].replace(functools.partial(_listed, listed)):
                 results = list(stock(self, [{**sample, **centres}]))
             yield from results
 
@@ -88,9 +83,7 @@ def _atomic_outputs(
     raw = {"coord": coord, "atype": atype, "box": box, **given}
     inputs = {k: framework.beside(v, like) if isinstance(v, np.ndarray) else v for k, v in raw.items()}
     batch = Batch("", inputs, {})
-    if frames * width <= size or not (
-        found := joining.graphs_of(framework, batch, lower.reach, lower.stock_list)
-    ):
+    if not (found := joining.graphs_of(framework, batch, lower.reach)):
         return stock(coord, atype, box, **given)
     each = []
     with (
@@ -114,29 +107,20 @@ def _changing_bias(
         return stock(model, *a, **k)
     atomic = lower.model.atomic_model
     forward = functools.partial(_atomic_outputs, lower, size, atomic._get_forward_wrapper_func())
-    with replaced(atomic, _get_forward_wrapper_func=lambda: forward):
+    with patches.BIAS_FORWARD.replace(lambda: forward, on=atomic):
         return stock(model, *a, **k)
 
 
 @contextmanager
 def in_pieces(package: Package, settings: Settings) -> Iterator[None]:
     """Around whatever computes a model's statistics: of the environments, and of its bias."""
-    if settings.max_atoms is None:
-        yield
-        return
-    size = settings.max_atoms if isinstance(settings.max_atoms, int) else _AUTO
-    own = package.module("utils.env_mat_stat") if package.library == "paddle" else None
-    module = own or importlib.import_module("deepmd.dpmodel.utils.env_mat_stat")
-    each_sample = functools.partial(_environments, package, module, size, module.EnvMatStatSe.iter)
-    with ExitStack() as stack:
-        stack.enter_context(replaced(module.EnvMatStatSe, iter=lambda *given: each_sample(*given)))
-        for home, name in (
-            (package.module("train.training"), "model_change_out_bias"),
-            (sys.modules.get("deepmd.dpmodel.train.trainer"), "change_model_out_bias"),
-        ):
-            if stock := getattr(home, name, None):
-                changing = functools.partial(_changing_bias, package, size, stock)
-                stack.enter_context(replaced(home, **{name: changing}))
+    size = _AUTO if isinstance(settings.max_atoms, str) else settings.max_atoms or sys.maxsize
+    changing = functools.partial(_changing_bias, package, size)
+    with (
+        patches.ENVIRONMENT_STATISTICS[package.name].wrap(functools.partial(_environments, package, size)),
+        patches.CHANGE_BIAS[package.name].wrap(changing),
+        nullcontext() if patches.IS_OLDER else patches.SHARED_CHANGE_BIAS.wrap(changing),
+    ):
         yield
 
 
@@ -174,16 +158,9 @@ def _counts(stock: Callable[..., Any], self: Any, coord: Any, atype: Any, cell: 
 @contextmanager
 def of_neighbours_in_pieces(package: Package) -> Iterator[None]:
     """Around stock's `train`, which counts the neighbours before it builds a trainer."""
-    from deepmd.dpmodel.utils.neighbor_stat import NeighborStatOP
 
-    counter = package.module("utils.neighbor_stat").NeighborStat
-    own, shared = counter._execute, NeighborStatOP.call
-
-    def execute(self: Any, *given: Any) -> Any:
+    def execute(own: Callable[..., Any], self: Any, *given: Any) -> Any:
         return _counts(own, self, *(package.framework.numpy(v) if is_tensor(v) else v for v in given))
 
-    with (
-        replaced(counter, _execute=execute),
-        replaced(NeighborStatOP, call=lambda *given: _counts(shared, *given)),
-    ):
+    with patches.COUNT_NEIGHBOURS[package.name].wrap(execute), patches.SHARED_COUNT_NEIGHBOURS.wrap(_counts):
         yield

@@ -76,7 +76,8 @@ class Weigher:
         return weighed
 
     def alone(self, batch: Batch) -> Weighed:
-        weight = {"equal": 1.0, "auto": batch.fill, "frames": batch.frames / batch.merged}[self._weight]
+        frames = batch.frames / batch.merged
+        weight = {"equal": 1.0, "auto": batch.relative_size, "frames": frames}[self._weight]
         return Weighed(batch, weight, weight)
 
     def join(self, batches: Sequence[Batch]) -> Batch:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..data import cells
 from ..data.order import Source
 from ..input.settings import Settings, counts_epochs
 from ..passes import statistics
@@ -70,7 +71,7 @@ def constructing(variant: Variant, stock: Any, call: dict[str, Any], wanted: boo
         else:
             training = _with_epochs_in_units(training, batches)
         call["config"] = {**call["config"], "training": training}
-    with variant.setup.constructing(origin), ExitStack() as stack:
+    with variant.setup.constructing(origin), cells.of_either_handedness(variant.name), ExitStack() as stack:
         if origin.validating:
             stack.enter_context(variant.setup.keeping_best(origin))
         for task, source in sources.items() if origin.ordered else ():

@@ -14,7 +14,7 @@ from ... import AccumError
 from ...plan import passes
 from ...plan.passes import Part
 from ..data import merging, order
-from ..data.batch import Batch, Hand
+from ..data.batch import Batch, Frame, Hand
 from ..data.order import Order, Pick, Source
 from ..data.reader import Read, Reader, without_races
 from ..input.settings import Settings
@@ -32,13 +32,9 @@ def in_turn(window: Sequence[T], rank: int, ranks: int) -> Sequence[T]:
     return window[rank::ranks]
 
 
-def _filled(batch: Batch, source: Source | None, merged: int = 1) -> Batch:
-    """A script's own loader does not say what a full batch is."""
-    if source is None:
-        return batch
-    atoms = max([frame.atoms for frame in batch.source] or batch.atoms)
-    full = source.full(batch.source[0].system if batch.source else None, atoms)
-    return batch._replace(fill=min(batch.frames / merged / full, 1.0))
+def _mean_frames(source: Source, frames: Sequence[Frame]) -> float | None:
+    """Return the mean number of frames in the batches of the system that these frames are from."""
+    return source.mean_frames(frames[0], max(frame.atoms for frame in frames))
 
 
 class StockFeed:
@@ -63,7 +59,13 @@ class StockFeed:
         for window in numbers:
             own = in_turn(window, trainer.rank, trainer.ranks)
             batches = [trainer.data.next_batch(trainer.data.draw_task()) for _ in own]
-            yield Hand([_filled(b, self._sources.get((b.task, True))) for b in batches], batches[-1].task)
+            yield Hand([self._with_relative_size(batch) for batch in batches], batches[-1].task)
+
+    def _with_relative_size(self, batch: Batch) -> Batch:
+        """Compare the batch with its system's. One from a script's own loader keeps a relative size of 1."""
+        source, frame = self._sources.get((batch.task, True)), next(iter(batch.source), None)
+        mean = source.mean_frames(frame, max(batch.atoms), self._trainer.ranks) if source else None
+        return batch._replace(relative_size=batch.frames / mean) if mean else batch
 
     def typical_atoms(self) -> float | None:
         """Of a batch, if that is known without reading any."""
@@ -163,8 +165,7 @@ class GlobalFeed:
             or "n_node" in read.arrays
         ):
             return at
-        full = self._sources[pick.task].full(pick.frames[0].system, pick.frames[0].atoms)
-        return pick.task, full, merging.likeness(read.arrays)
+        return pick.task, _mean_frames(self._sources[pick.task], pick.frames), merging.likeness(read.arrays)
 
     def _prepare(self, first: int, dealt: _Dealt, read: list[Read]) -> Hand:
         groups: dict[Hashable, list[int]] = {}
@@ -190,7 +191,8 @@ class GlobalFeed:
             return None
         if batch.frames == len(pick.frames):  # else min_pair_dist has left some out
             batch = batch._replace(source=pick.frames, graphs=read.graphs)
-        return _filled(batch, self._sources[pick.task], merged) if pick.training else batch
+        mean = _mean_frames(self._sources[pick.task], pick.frames) if pick.training else None
+        return batch._replace(relative_size=batch.frames / merged / mean) if mean else batch
 
     def _usable(self, number: int, pick: Pick, read: Read) -> Batch:
         """A batch that loses all its frames is replaced, and no other batch moves."""

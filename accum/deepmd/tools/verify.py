@@ -154,7 +154,7 @@ class Verifier:
         weights = [weigher.alone(batch).weight for batch in batches]
         words = (
             f"the mean of DeePMD-kit's own gradients of the {len(batches)} batches, each by itself"
-            + ", a short one counting by its share of a full one" * (len(set(weights)) > 1)
+            + ", weighted by their sizes within each system" * (len(set(weights)) > 1)
             + '.\n  That is not the gradient of one batch of them all. For that, set "weight": "frames".'
         )
         return Reference(
@@ -165,8 +165,9 @@ class Verifier:
         """DeePMD-kit's own forward passes, with its own search for neighbours."""
         with self._driver.acc.paused():
             for batch, share in reference.losses:
-                if batch.members:
-                    question = WholeQuestion(self._trainer, batch, self._rate)
+                if (tied := self._driver.router.is_tied(batch)) or batch.members:
+                    ask = self._driver.router.ask if tied else partial(WholeQuestion, self._trainer)
+                    question = ask(batch, self._rate)
                     loss = question.loss(question.outputs([(question, slice(0, batch.frames))])[0])[0]
                 else:
                     loss = self._trainer.compute.forward(batch.copy(), self._rate)[0]
@@ -239,6 +240,8 @@ class Verifier:
         atoms = f"{sizes[0]} to {sizes[-1]}" if len(sizes) > 1 else sizes[0]
         self._say(f"{f'Task {task}: ' * trainer.multi_task}{frames} frames of {atoms} atoms")
         self._say(f"  Compared with {reference.words}")
+        if any(self._driver.router.is_tied(batch) for batch, _ in reference.losses):
+            self._say("  Some neighbours are tied or on the cutoff, so both sides take accum's choice.")
         self._say(f"  {'DeePMD-kit:':<33}{plain}")
         errors = []
         for way, (outcome, passes) in runs.items():

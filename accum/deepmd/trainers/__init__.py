@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ... import ConfigError
-from ..internals import installed_release
+from ..patches import IS_OLDER
 from .base import Trainer, Variant
 from .older import OLDER_PD, OLDER_PT, OLDER_PT_EXPT
 from .origin import Origin, origin_of
@@ -17,7 +17,7 @@ from .view import Package
 __all__ = ["VARIANTS", "Origin", "Package", "Trainer", "Variant", "origin_of", "variant_of"]
 
 VARIANTS = {"pytorch": PT, "paddle": PD, "pytorch-exportable": PT_EXPT}
-if installed_release()[:2] == (3, 1):
+if IS_OLDER:
     VARIANTS = {"pytorch": OLDER_PT, "paddle": OLDER_PD, "pytorch-exportable": OLDER_PT_EXPT}
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from .. import patches
 from ..data.batch import Batch, Frame
 from ..data.order import Pick, Source
-from ..internals import replaced
 from .setup import Setup
 from .view import Job, Scope, View
 
@@ -38,11 +38,9 @@ class Data(Job, ABC):
 
     def prepare(self, pick: Pick, arrays: dict[str, Any]) -> Batch | None:
         """Have stock's `get_data` filter, move and sort a batch. It reads only from the trainer's loader."""
-        name, loader = (
-            "training_data" if pick.training else "validation_data",
-            iter([self._setup.as_loaded(arrays)]),
-        )
-        with replaced(self.stock, **{name: {pick.task: loader} if self.view.multi_task else loader}):
+        loader = iter([self._setup.as_loaded(arrays)])
+        loaders = {pick.task: loader} if self.view.multi_task else loader
+        with patches.LOADERS[pick.training].replace(loaders, on=self.stock):
             batch = self.fetch(pick.task, pick.training)
         return batch and batch._replace(seed=pick.seed)
 

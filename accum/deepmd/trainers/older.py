@@ -7,10 +7,9 @@ import time
 from contextlib import nullcontext
 
 from ... import ConfigError
+from .. import patches
 from ..data.batch import Batch
 from ..data.terms import Terms
-from ..internals import TESTED_VERSIONS
-from .base import NEEDS
 from .data import Data
 from .monitor import Clock
 from .origin import Origin
@@ -92,21 +91,14 @@ class OlderPtSaving(PtSaving):
 class OlderPtExptSetup(PtExptSetup):
     def check_installed(self) -> None:
         raise ConfigError(
-            f"--pt-expt needs DeePMD-kit {TESTED_VERSIONS[-1]}. Use --pt, or: pip install "
-            f"deepmd-kit=={TESTED_VERSIONS[-1]}"
+            f"--pt-expt needs DeePMD-kit {patches.TABLE.tested[-1]}. Use --pt, or: pip install "
+            f"deepmd-kit=={patches.TABLE.tested[-1]}"
         )
 
 
 OLDER_PD = dataclasses.replace(PD, setup_type=OlderPdSetup, monitor=OlderPdMonitor)
 OLDER_PT = dataclasses.replace(
     PT,
-    needs=NEEDS
-    + (
-        " zero_stage opt_type training_dataloader validation_dataloader valid_numb_batch get_sample_func"
-        " disp_avg print_header print_on_training lcurve_should_print_header enable_tensorboard"
-        " tensorboard_freq tensorboard_log_dir enable_profiler profiling profiling_file max_ckpt_keep"
-    ),
-    writer="save_model",
     zero_stage=lambda stock: stock.zero_stage,
     setup_type=OlderPtSetup,
     data=OlderPtData,

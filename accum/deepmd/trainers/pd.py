@@ -9,10 +9,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from ... import ConfigError
+from .. import patches
 from ..data.batch import Batch
 from ..data.terms import Terms
-from ..internals import log, replaced
-from .base import NEEDS, Variant
+from ..internals import log
+from .base import Variant
 from .compute import Compute
 from .data import Data
 from .monitor import Monitor
@@ -36,7 +37,7 @@ def true_masked_fill() -> Scope:
             return paddle.where(mask.expand(self.shape), value, self)
         return paddle.masked_fill(self, mask, value)
 
-    return replaced(paddle.Tensor, masked_fill=fill)
+    return patches.MASKED_FILL.replace(fill)
 
 
 class PdSetup(Setup):
@@ -57,9 +58,7 @@ class PdSetup(Setup):
     @contextmanager
     def command(self) -> Iterator[None]:
         """Stock opens the systems with its cores divided by all ranks, which can be no thread at all."""
-        loaders = self.package.module("utils.dataloader")
-        pool = loaders.Pool
-        with replaced(loaders, Pool=lambda threads: pool(max(1, threads))), true_masked_fill():
+        with patches.PD_POOL.wrap(lambda pool, threads: pool(max(1, threads))), true_masked_fill():
             yield
 
     def constructing(self, origin: Origin) -> Scope:
@@ -67,12 +66,11 @@ class PdSetup(Setup):
 
         Its workers would wait for ever, for the threads of each system's loader, which a fork leaves behind.
         """
-        training = self.package.module("train.training")
         if origin.ordered:
-            return replaced(training, iter=lambda _: [])
-        if training.NUM_WORKERS:
+            return patches.PD_ITER.replace(lambda _: [])
+        if patches.PD_WORKERS.original():
             log.warning("accum: NUM_WORKERS is not used, since stock's Paddle loader hangs with workers.")
-        return replaced(training, NUM_WORKERS=0)
+        return patches.PD_WORKERS.replace(0)
 
 
 class PdData(Data):
@@ -142,19 +140,11 @@ class PdSaving(Saving):
 
 PD = Variant(
     name="pd",
-    input_module="deepmd.pd.entrypoints.main",
-    needs=NEEDS
-    + (
-        " scheduler training_dataloader validation_dataloader valid_numb_batch get_sample_func print_header"
-        " print_on_training lcurve_should_print_header enable_tensorboard tensorboard_freq"
-        " tensorboard_log_dir enable_profiler profiling max_ckpt_keep"
-    ),
     title="Paddle",
     suffix=".pd",
     library="paddle",
     ranks_variable="PADDLE_TRAINERS_NUM",
     rank_variable="PADDLE_TRAINER_ID",
-    writer="save_model",
     zero_stage=lambda _: 0,
     stock_accumulates=True,
     stock_acc_freq="sums the gradients of training.acc_freq batches, and runs only part of the schedule",

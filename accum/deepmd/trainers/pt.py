@@ -8,14 +8,15 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from ...runs import files
+from .. import patches
 from ..data.batch import Batch
 from ..data.database import Database
 from ..data.order import Source
-from ..internals import log, replaced
+from ..internals import log
 from .base import Variant
 from .data import Data
 from .origin import Origin
-from .pytorch import TORCH_NEEDS, TorchCompute, TorchMonitor, TorchSetup, device_of
+from .pytorch import TorchCompute, TorchMonitor, TorchSetup, device_of
 from .saving import Saving
 from .view import Scope
 
@@ -44,7 +45,7 @@ class _Flag:
         return float(prefactor * self.label) * self.factor
 
 
-def _adapt_and_load(adapt: Callable[..., Any], path: str, model: Any, **options: Any) -> None:
+def _adapt_and_load(path: str, adapt: Callable[..., Any], model: Any, **options: Any) -> None:
     """Stock adds the checkpoint's LoRA adapters to the frozen weights, and then makes new ones.
 
     That stays for a checkpoint without adapters, or with others than the input asks for.
@@ -71,12 +72,11 @@ class PtSetup(TorchSetup):
 
         with super().constructing(origin), ExitStack() as stack:
             if device_of(self.package).type == "cpu":
-                stack.enter_context(replaced(torch.cuda, set_device=lambda _: None))
-                stack.enter_context(replaced(self.package.module("train.training"), DDP=cpu_ddp))
+                stack.enter_context(patches.SET_DEVICE.replace(lambda _: None))
+                stack.enter_context(patches.DDP.replace(cpu_ddp))
             path = None if origin.finetunes else origin.restart or origin.weights
-            if path and hasattr(module := self.package.module("train.training"), "apply_lora_to_sezm"):
-                adapt = functools.partial(_adapt_and_load, module.apply_lora_to_sezm, path)
-                stack.enter_context(replaced(module, apply_lora_to_sezm=adapt))
+            if path and not patches.IS_OLDER:
+                stack.enter_context(patches.APPLY_LORA.wrap(functools.partial(_adapt_and_load, path)))
             yield
 
     def source(self, data: Any, section: Mapping[str, Any]) -> Source | None:
@@ -112,7 +112,7 @@ class PtData(Data):
 
     def loading(self, even: bool) -> Scope:
         """If the ranks cannot vote on each batch, each skips its own bad ones."""
-        return nullcontext() if even else replaced(self.stock, has_min_pair_filter=False)
+        return nullcontext() if even else patches.MIN_PAIR_FILTER.replace(False, on=self.stock)
 
     def close(self) -> None:
         self.stock._close_lmdb_loaders()
@@ -130,7 +130,7 @@ class PtCompute(TorchCompute):
             with device:
                 return step(*args, **kwargs)
 
-        return replaced(self.view.optimizer, step=step_on_device)
+        return patches.OPTIMIZER_STEP.replace(step_on_device, on=self.view.optimizer)
 
 
 class PtMonitor(TorchMonitor):
@@ -180,7 +180,7 @@ class PtSaving(Saving):
         for kind, store in stores.items() if self.view.rank == 0 or self.view.zero_stage else ():
             path = store.path_for(position)
             setattr(stock, f"latest_{kind}", path)
-            with replaced(store, prune=lambda _: None):  # not yet: the link may name what it deletes
+            with patches.PRUNE.replace(lambda _: None, on=store):  # the link may name what it deletes
                 getattr(stock, f"save_{kind}")(path, lr=rate, step=max(position - 1, 0))
             if self.view.rank == 0:
                 files.publish(path, store.prefix, store.pointer_file)
@@ -190,15 +190,6 @@ class PtSaving(Saving):
 
 PT = Variant(
     name="pt",
-    input_module="deepmd.pt.entrypoints.main",
-    needs=TORCH_NEEDS
-    + (
-        " opt_type training_dataloader validation_dataloader valid_numb_batch _next_training_batch"
-        " has_min_pair_filter get_sample_func disp_avg print_header print_on_training"
-        " lcurve_should_print_header enable_tensorboard tensorboard_freq tensorboard_log_dir enable_profiler"
-        " profiling profiling_file ckpt_store ema_ckpt_store save_model save_ema_model save_model_merged"
-        " save_ema_model_merged _lora_enabled _close_lmdb_loaders"
-    ),
     setup_type=PtSetup,
     data=PtData,
     compute=PtCompute,

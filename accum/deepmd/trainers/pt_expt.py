@@ -10,16 +10,16 @@ from types import SimpleNamespace
 from typing import IO, Any
 
 from ...runs import files
+from .. import patches
 from ..data.batch import Batch
 from ..data.database import Database
 from ..data.order import Order, Pick, Source
 from ..data.systems import FlatSystems
-from ..internals import replaced
 from .base import Variant
 from .data import Data
 from .monitor import Errors
 from .origin import Origin
-from .pytorch import TORCH_NEEDS, TorchCompute, TorchMonitor, TorchSetup
+from .pytorch import TorchCompute, TorchMonitor, TorchSetup
 from .saving import Saving
 from .view import Scope
 
@@ -38,7 +38,11 @@ class PtExptSetup(TorchSetup):
             return
         order = functools.cache(lambda: Order({"": source.for_statistics}, origin.seed, "statistics"))
         turns = [itertools.count() for _ in source.decks]
-        data.get_stat_batch = lambda deck: source.read(order().of_deck("", deck, next(turns[deck])))
+
+        def next_batch(deck: int) -> dict[str, Any]:
+            return source.read(order().of_deck("", deck, next(turns[deck])))
+
+        patches.STATISTICS_BATCH.install(next_batch, on=data)
 
 
 class PtExptData(Data):
@@ -46,8 +50,8 @@ class PtExptData(Data):
         return (self.stock.training_data_by_task if training else self.stock.validation_data_by_task)[task]
 
     def prepare(self, pick: Pick, arrays: dict[str, Any]) -> Batch | None:
-        name = "training_data_by_task" if pick.training else "validation_data_by_task"
-        with replaced(self.stock, **{name: {pick.task: SimpleNamespace(get_batch=lambda: arrays)}}):
+        loaders = {pick.task: SimpleNamespace(get_batch=lambda: arrays)}
+        with patches.LOADERS_BY_TASK[pick.training].replace(loaders, on=self.stock):
             batch = self.fetch(pick.task, pick.training)
         return batch and batch._replace(source=pick.frames, seed=pick.seed)
 
@@ -108,7 +112,7 @@ class PtExptSaving(Saving):
         with ExitStack() as stack:
             for store in (self.stock.ckpt_store, self.stock.ema_ckpt_store):
                 publish = functools.partial(files.publish, prefix=store.prefix, pointer=store.pointer_file)
-                stack.enter_context(replaced(store, publish=publish))
+                stack.enter_context(patches.PUBLISH.replace(publish, on=store))
             if self.view.rank == 0 or self.view.zero_stage:
                 self.stock.save_checkpoint(position)
 
@@ -118,13 +122,6 @@ class PtExptSaving(Saving):
 
 PT_EXPT = Variant(
     name="pt_expt",
-    input_module="deepmd.dpmodel.train.entrypoint",
-    needs=TORCH_NEEDS
-    + (
-        " training_data_by_task validation_data_by_task valid_numb_batch_by_task lcurve_writer"
-        " run_full_validation save_checkpoint _change_bias_after_training _close_data_systems"
-        " ckpt_store ema_ckpt_store"
-    ),
     setup_type=PtExptSetup,
     data=PtExptData,
     compute=PtExptCompute,

@@ -6,20 +6,17 @@ import dataclasses
 import importlib.util
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from ... import ConfigError
-from ..internals import replaced
-from .base import NEEDS
+from .. import patches
 from .compute import Compute
 from .monitor import Monitor
 from .origin import Origin
 from .setup import Setup
 from .view import Package, Scope
-
-TORCH_NEEDS = NEEDS + " sharding model_ema full_validator ema_full_validator"
 
 
 def device_of(package: Package) -> Any:
@@ -41,7 +38,7 @@ class TorchSetup(Setup):
 
         start, on_cpu = dist.init_process_group, device_of(self.package).type == "cpu"
         try:
-            with replaced(dist, init_process_group=(lambda **_: start("gloo")) if on_cpu else start):
+            with patches.INIT_PROCESS_GROUP.replace((lambda **_: start("gloo")) if on_cpu else start):
                 yield
         except SystemExit:
             if dist.is_initialized():
@@ -50,18 +47,14 @@ class TorchSetup(Setup):
 
     def constructing(self, origin: Origin) -> Scope:
         """A parameter that never had a gradient has no saved state, which would stop a sharded restart."""
-        module = self.package.module("train.training")
-        restore = module.set_optimizer_state_dict
 
-        def restore_leniently(*args: Any, options: Any, **kwargs: Any) -> None:
+        def restore_leniently(restore: Callable[..., None], *args: Any, options: Any, **kwargs: Any) -> None:
             restore(*args, options=dataclasses.replace(options, strict=False), **kwargs)
 
-        return replaced(module, set_optimizer_state_dict=restore_leniently)
+        return patches.RESTORE_OPTIMIZER[self.package.name].wrap(restore_leniently)
 
     def keeping_best(self, origin: Origin) -> Scope:
-        from deepmd.pt_expt.train.validation import FullValidator
-
-        return replaced(FullValidator, _remove_checkpoint_path=staticmethod(origin.attic.move))
+        return patches.REMOVE_BEST.replace(staticmethod(origin.attic.move))
 
 
 class TorchCompute(Compute):
@@ -84,7 +77,7 @@ class TorchMonitor(Monitor, ABC):
             for validator in filter(None, (self.stock.full_validator, self.stock.ema_full_validator)):
                 # It would look at `stop` alone, and miss what fell due inside the window.
                 due = any(map(validator.should_run, range(start + 1, stop + 1)))
-                stack.enter_context(replaced(validator, should_run=lambda _, due=due: due))
+                stack.enter_context(patches.VALIDATION_DUE.replace(lambda _, due=due: due, on=validator))
             self._run_validators(stop, rate)
 
     @abstractmethod

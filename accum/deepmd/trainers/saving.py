@@ -11,7 +11,8 @@ from types import ModuleType
 from typing import Any
 
 from ...runs import files
-from ..internals import POINTER, log, replaced
+from .. import patches
+from ..internals import POINTER, log
 from .view import Job
 
 
@@ -43,7 +44,7 @@ class Saving(Job, ABC):
         stock = self.stock
         path = stock.latest_model = Path(f"{stock.save_ckpt}-{position}{self.view.package.suffix}")
         if self.view.rank == 0 or self.view.zero_stage:
-            with replaced(stock, max_ckpt_keep=math.inf):
+            with patches.CHECKPOINTS_KEPT.replace(math.inf, on=stock):
                 stock.save_model(path, lr=rate, step=max(position - 1, 0))
         if self.view.rank == 0:
             files.publish(path, stock.save_ckpt, POINTER)
@@ -63,15 +64,13 @@ class Saving(Job, ABC):
         Stock builds, writes and prunes in one method, with no hook between. So for that method's
         duration, and in the trainer's module alone, the framework's name stands for one with our `save`.
         """
-        write, library = getattr(self.stock, self.view.package.writer), self.view.framework.lib
+        backend, library = self.view.package.name, _Library(self.view.framework.lib, save)
 
-        def writer(*args: Any, **kwargs: Any) -> None:
-            with replaced(
-                self.view.package.module("train.training"), **{library.__name__: _Library(library, save)}
-            ):
+        def write_with_library(write: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            with patches.SAVING_LIBRARY[backend].replace(library):
                 write(*args, **kwargs)
 
-        with replaced(self.stock, **{self.view.package.writer: writer}):
+        with patches.WRITE_CHECKPOINT[backend].wrap(write_with_library, on=self.stock):
             yield
 
     def change_bias(self) -> None:

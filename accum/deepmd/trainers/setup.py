@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from .. import patches
 from ..data.order import Order, Source
 from ..data.systems import Systems
 from .origin import Origin
@@ -78,4 +79,6 @@ class Setup(ABC):
     def order_statistics(self, data: Any, source: Source, origin: Origin) -> None:
         """Have the statistics take the same frames on any ranks. Stock's take rank 0's shard."""
         if isinstance(source, Systems):
-            data.dataloaders = [_Sample(self, source, deck, origin) for deck in range(len(source.decks))]
+            patches.check(self.package.name, data=data)
+            samples = [_Sample(self, source, deck, origin) for deck in range(len(source.decks))]
+            patches.STATISTICS_LOADERS[self.package.name].install(samples, on=data)

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from ...backends.framework import Framework, framework_named
-from ..internals import require
+from .. import patches
 from .origin import origin_of
 
 Scope = AbstractContextManager[Any]
@@ -22,17 +22,11 @@ class Package:
     """`deepmd.pt`, `deepmd.pd` or `deepmd.pt_expt`."""
 
     name: str
-    input_module: str
-    """Where the input file is read."""
-    needs: str
-    """The trainer's attributes that are checked at start-up."""
     title: str = "PyTorch"
     suffix: str = ".pt"
     library: str = "torch"
     ranks_variable: str = "WORLD_SIZE"
     rank_variable: str = "RANK"
-    writer: str = "_write_checkpoint"
-    """The trainer's method that calls the framework's `save`."""
     zero_stage: Callable[[Any], int] = lambda stock: stock.sharding.stage
     stock_accumulates: bool = False
     """Whether it makes one update of `training.acc_freq` batches."""
@@ -63,7 +57,7 @@ class View:
     """Of `stock`, a trainer that `package` has built."""
 
     def __init__(self, stock: Any, package: Package) -> None:
-        require(stock, f"{package.needs} {package.writer}", "trainer")
+        patches.check(package.name, trainer=stock)
         self.stock, self.package, self.origin = stock, package, origin_of(stock)
         self.framework = package.framework
         self.wrapper, self.optimizer = stock.wrapper, stock.optimizer
