@@ -111,9 +111,8 @@ def crystal(bench):
     values = systems.frames()
     values["coord"] = np.tile([[x, y, 0] for x in (0, 1.75, 3.5) for y in (0, 1.75)], (4, 1)).reshape(4, -1)
     values["box"] = np.tile(np.diag([5.25, 3.5, 1.75]).ravel(), (4, 1))
-    return with_validation(bench.use(data := systems.write(bench.folder / "crystal", values))).change(
-        training(validation_data={"systems": data})
-    )
+    data = systems.write(bench.folder / "crystal", values)
+    return bench.use(data).change(training(validation_data={"systems": data, "batch_size": 4}))
 
 
 def test_a_crystal_never_takes_the_quadratic_search_and_trains_alike_in_any_piece(bench, monkeypatch, capsys):

@@ -71,12 +71,12 @@ def test_a_choice_that_hangs_on_a_tie_is_marked(side, caps, tied):
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
-@pytest.mark.parametrize(("side", "sel"), [(2, 4), (2, 40), (5, 10), (5, 29)])
+@pytest.mark.parametrize(("side", "sel"), [(2, 4), (2, 40), (5, 10), (5, 21)])
 def test_ties_go_to_the_lower_atom_and_then_the_lower_place(side, sel, dtype):
     """A cubic lattice, with its fourth shell on the cutoff. The reference works in integers."""
     sites = np.random.default_rng(0).permutation(list(np.ndindex(side, side, side)))
     number = {tuple(site): atom for atom, site in enumerate(sites)}
-    steps = [step for step in np.array(list(np.ndindex(5, 5, 5))) - 2 if 0 < step @ step <= 4]
+    steps = [step for step in np.array(list(np.ndindex(5, 5, 5))) - 2 if 0 < step @ step < 4]
     coord, box = (1.5 * sites + 0.25).astype(dtype), 1.5 * side * np.eye(3, dtype=dtype)
     graph = neighbours.find(coord, np.zeros(len(sites), int), box, Reach(RCUT, [sel], True, [(RCUT, [sel])]))
     for site, row in zip(sites, of_graph(graph), strict=True):

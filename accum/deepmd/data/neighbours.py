@@ -120,7 +120,8 @@ def _formatted(graph: Graph, reach: Reach) -> Graph:
 def find(coord: Floats, types: Indices, box: Floats | None, reach: Reach) -> Graph | None:
     """Return the graph of a frame's real atoms and their images, or None if no search can be made in it.
 
-    A neighbour on the cutoff is within it. Nearer neighbours come first, and `_break_ties` orders equal ones.
+    A neighbour on the cutoff is left out, since DPA-1's gradient there is only rounding, much amplified.
+    Nearer neighbours come first, and `_break_ties` orders equal ones.
     So the graph depends on the frame alone, and not on its batch, its rank or how it is cut.
     """
     rounding, atoms = _ROUNDING[coord.dtype.name], np.flatnonzero(types >= 0)
@@ -133,7 +134,8 @@ def find(coord: Floats, types: Indices, box: Floats | None, reach: Reach) -> Gra
         order = graphs.nearby_first(coord, reach.rcut / 2)
         atoms, coord = atoms[order], coord[order]
     i, j, shift, distance = pairs(coord, box, reach.rcut + _EQUAL)
-    tied = bool((distance > reach.rcut - _EQUAL).any())
+    if tied := not (inside := distance < reach.rcut - _EQUAL).all():
+        i, j, shift, distance = i[inside], j[inside], shift[inside], distance[inside]
     count, owners = len(atoms), np.arange(len(atoms))
     if box is not None and (is_image := shift.any(1)).any():
         most = int(abs(shift).max())
