@@ -106,17 +106,17 @@ def made_up(layout: str) -> Any:
 
 def order_cost(layout: str) -> tuple[float, float, float, float]:
     """Seconds a batch, seconds to the first batch from 0 and from `LATE`, and the peak of bytes."""
-    from accum.deepmd.data.order import Order
+    from accum.deepmd.data.sampler import Sampler
 
     build, batches = made_up(layout), 200_000
 
     def run(first: int, count: int) -> tuple[float, float]:
         start = time.perf_counter()
-        order = Order({"": build()}, 1, "training")
-        order.pick(first)
+        order = Sampler({"": build()}, 1, "training")
+        order.spec(first)
         ready = time.perf_counter()
         for number in range(first + 1, first + count):
-            order.pick(number)
+            order.spec(number)
         return ready - start, (time.perf_counter() - ready) / count
 
     run(0, 1)  # imports

@@ -1,4 +1,7 @@
-"""Correct accumulation for DeePMD-kit's trainers. docs/deepmd.md has the keys."""
+"""Correct accumulation for DeePMD-kit's trainers. docs/deepmd.md has the keys.
+
+In this package, "stock" means DeePMD-kit as it runs without accum, and `stock` is its own object or function.
+"""
 
 from __future__ import annotations
 

@@ -16,13 +16,13 @@ from . import patches, plugin
 from .input import checks
 from .input.settings import Settings
 from .run import starting
-from .run.starting import Start
+from .run.starting import StartingPoint
 from .tools.verify import Verifier
 from .trainers import VARIANTS, Trainer, Variant
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
-    """Stock's flags, and `--resume`."""
+    """Parse DeePMD-kit's flags, and `--resume`."""
     import deepmd.main
 
     parser = deepmd.main.main_parser()
@@ -50,13 +50,14 @@ def _prepare(argv: list[str]) -> tuple[Variant, argparse.Namespace, dict[str, An
 
 
 def _run(
-    variant: Variant, flags: argparse.Namespace, content: dict[str, Any], start: Start | None = None
+    variant: Variant, flags: argparse.Namespace, content: dict[str, Any], start: StartingPoint | None = None
 ) -> None:
     with plugin.using(content, start):
         variant.module("entrypoints.main").main(flags)
 
 
 def train(argv: list[str]) -> int:
+    """Run `accum train`, and return its exit status."""
     with signals.quiet_interrupt():
         variant, flags, content = _prepare(argv)
         with starting.claimed(variant, vars(flags), content, flags.resume) as start:
@@ -68,7 +69,10 @@ def train(argv: list[str]) -> int:
 
 
 def verify(argv: list[str]) -> int:
-    """`argv` is a `train` command line. The trainer is built as for it, with every output sent elsewhere."""
+    """Run `accum verify`, and return its exit status.
+
+    `argv` is a `train` command line. The trainer is built as for that, with every output sent elsewhere.
+    """
     variant, flags, content = _prepare(argv)
     settings, verdicts = Settings.of(content["training"]), []
     starting.check_sources(variant, vars(flags), settings.step_unit)

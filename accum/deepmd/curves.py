@@ -1,4 +1,4 @@
-"""`lcurve.out`: its rows, and the journal that belongs to it."""
+"""Reads `lcurve.out`, and finds the journal that belongs to it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def journal_of(curve: Path) -> Path:
 
 
 def find_journal(curve: Path) -> Path | None:
-    """A learning curve's journal. It was once `accum.jsonl` whatever the curve's name, so that may be it."""
+    """Return a learning curve's journal. It was once named `accum.jsonl` whatever the curve's name."""
     own, shared = journal_of(curve), curve.with_name(journal.NAME)
     if own.is_file():
         return own
@@ -30,7 +30,7 @@ def find_journal(curve: Path) -> Path | None:
 
 
 def _names(header: list[str]) -> list[str]:
-    """A task's name ends a column's, and may have spaces in it."""
+    """Split a header into column names. A name ends with that of its task, which may have spaces in it."""
     names: list[str] = []
     for at, word in enumerate(header, 1):
         if not names or at == len(header) or re.search(r"._(val|trn)(_|$)", word):
@@ -41,13 +41,13 @@ def _names(header: list[str]) -> list[str]:
 
 
 def _is_cut(words: list[str], columns: int, before: str) -> bool:
-    """For a row without a newline. DeePMD-kit ends a whole one with two digits of the rate's exponent."""
+    """Whether a last row without a newline was cut short. A whole one ends with two digits of an exponent."""
     ending = r"e[-+]\d\d+\s*$" if re.search(r"\de[-+]\d+\s*$", before) or "e" in words[-1] else r"\d$"
     return len(words) <= columns or not re.search(ending, words[-1])
 
 
 def read_lcurve(path: Path) -> dict[str, Curve]:
-    """The columns of a learning curve. Rows that a restart has redone give way to the new ones."""
+    """Return the columns of a learning curve. Rows that a restart has redone give way to the new ones."""
     names: list[str] = []
     rows: list[tuple[int, dict[str, float]]] = []
     lines = path.read_text(encoding="utf-8-sig", errors="replace").split("\n")
@@ -73,7 +73,7 @@ def _curve_of(log: Path) -> Path:
 
 
 def runs_in(where: str) -> list[str]:
-    """A folder may hold several runs, each with a `disp_file` of its own."""
+    """List the runs in a folder, which may hold several, each with a `disp_file` of its own."""
     others = [str(_curve_of(log)) for log in sorted(Path(where).glob(f"*.{journal.NAME}"))]
     default = any((Path(where) / name).is_file() for name in (CURVE, journal.NAME))
     return [where] * (default or not others) + others

@@ -31,17 +31,17 @@ from .internals import log
 from .passes import statistics
 from .run import building, starting
 from .run.loop import attach
-from .run.starting import Start
+from .run.starting import StartingPoint
 from .trainers import VARIANTS, Variant, origin_of
 from .trainers.view import inner_of
 
-_chosen: ContextVar[tuple[dict[str, Any], Start] | None] = ContextVar("accum_input", default=None)
+_chosen: ContextVar[tuple[dict[str, Any], StartingPoint] | None] = ContextVar("accum_input", default=None)
 
 
 @contextmanager
-def using(content: dict[str, Any], start: Start | None = None) -> Iterator[None]:
-    """Have stock's `train` run this checked input through accum, with or without the key."""
-    token = _chosen.set((content, start or Start()))
+def using(content: dict[str, Any], start: StartingPoint | None = None) -> Iterator[None]:
+    """Have DeePMD-kit's `train` run this checked input through accum, with or without `training.accum`."""
+    token = _chosen.set((content, start or StartingPoint()))
     try:
         yield
     finally:
@@ -111,7 +111,7 @@ def _asks_for_accum(path: str) -> bool:
 def _entering(
     variant: Variant, flags: Mapping[str, Any], proceed: Callable[[], None], stock: Callable[[], None]
 ) -> None:
-    """Call `proceed` with an input chosen, or `stock` if it is not for accum."""
+    """Check the input, lock its folder and call `proceed`. Call `stock` if the input is not for accum."""
     if _chosen.get() is not None:
         return proceed()
     if not _asks_for_accum(flags.get("input_file", "")):
@@ -143,7 +143,7 @@ def _hook_train(variant: Variant, module: ModuleType) -> None:
 
     @functools.wraps(stock_main)
     def main(args: Any = None) -> None:
-        """It opens the log before it calls `train`."""
+        """Lock the folder first, since DeePMD-kit's `main` opens the log before it calls `train`."""
         stock = functools.partial(stock_main, args)
         if getattr(args, "command", None) != "train":
             return stock()
@@ -154,7 +154,7 @@ def _hook_train(variant: Variant, module: ModuleType) -> None:
 
 @contextmanager
 def _appending_to_log() -> Iterator[None]:
-    """Stock would empty the file of `--log-path` at every start."""
+    """Append to the file of `--log-path`, which DeePMD-kit would empty at every start."""
     names = {**vars(logging), "FileHandler": lambda path, mode: logging.FileHandler(path)}
     with patches.LOGGING.replace(SimpleNamespace(**names)):
         yield
@@ -215,7 +215,10 @@ def require_hooks(variant: Variant) -> None:
 
 
 class _AfterImport:
-    """These modules may not be importable yet, and each takes a framework with it."""
+    """An import finder that hooks DeePMD-kit's modules once they are imported.
+
+    They cannot be imported beforehand: some may be half imported already, and each loads a framework.
+    """
 
     def __init__(self) -> None:
         self._finding: set[str] = set()

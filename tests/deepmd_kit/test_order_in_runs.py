@@ -151,8 +151,8 @@ def test_tasks_come_as_often_as_model_prob_and_num_epoch_dict_say(bench, monkeyp
 
         tasks = []
 
-        def note(self, span, hand, _):
-            tasks.extend(batch.task for batch in hand.batches for _ in range(batch.merged))
+        def note(self, span, local, _):
+            tasks.extend(batch.task for batch in local.batches for _ in range(batch.merged))
 
         monkeypatch.setattr(Loop, "train", note)
         bench.job(by_updates(50), training(disp_training=False), transform=transform).run("accum")

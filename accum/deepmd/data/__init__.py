@@ -1,1 +1,1 @@
-"""Batches: their order, how they are read, and how they are cut."""
+"""This package chooses the frames of each batch, reads them, and finds their neighbours."""

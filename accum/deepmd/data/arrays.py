@@ -9,7 +9,10 @@ import numpy as np
 
 
 def faults(system: Path, counting: bool = False) -> Iterator[str]:
-    """It reads only headers. `counting` also finds files with too few frames, which a run may not need."""
+    """Yield a message for each array of a system that cannot be read, from the headers alone.
+
+    With `counting`, it also reports arrays with too few frames, which a run may not need.
+    """
     for folder in sorted(system.glob("set.*")):
         shapes = {}
         for path in sorted(folder.glob("*.npy")):

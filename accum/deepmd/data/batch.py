@@ -1,4 +1,4 @@
-"""A batch that has been read, and its pieces."""
+"""A batch that has been read as tensors, and the ways to take some of its frames or to join several."""
 
 from __future__ import annotations
 
@@ -13,40 +13,45 @@ Tensors = dict[str, Any]
 
 
 class Frame(NamedTuple):
+    """One frame of the data: which system it is from, and where it lies in that system."""
+
     system: int
     path: str
     number: int
-    """Counted from 0 through the system's sets."""
+    """The frame's index, counted from 0 through the system's sets."""
     atoms: int
-    """With any padding that is stored."""
+    """The number of its atoms, with any padding that is stored."""
 
 
-class Batch(NamedTuple):
+class LoadedBatch(NamedTuple):
+    """One batch's inputs and labels, as the trainer's `get_data` returns them, and where they came from."""
+
     task: str
     inputs: dict[str, Any]
     labels: dict[str, Any]
     source: tuple[Frame, ...] = ()
-    """Its frames, unless a loader of stock's read them and does not say which."""
+    """The frames that it holds. It is empty if one of DeePMD-kit's loaders read them without naming them."""
     seed: int | None = None
-    """For whatever its pass draws at random."""
+    """The seed for whatever its pass draws at random."""
     seeds: tuple[int, ...] = ()
-    """If it merges several like batches of a window, the seed of each."""
+    """The seed of each batch that it merges, if it merges several like batches of a window."""
     part: Part = Part(0)
     """Its place in the window, and this rank's part if ranks divide it."""
     relative_size: float = 1.0
     """Its frames over the mean frames of its system's batches. If it merges batches, that of each one."""
     graphs: tuple[Graph | None, ...] = ()
-    """Its frames' neighbours, if a reader has looked for them."""
-    members: tuple[Batch, ...] = ()
-    """If it stands for a whole window whose batches differ in shape, those. Its own inputs are padded."""
+    """The neighbours of each frame, if a reader has looked for them."""
+    members: tuple[LoadedBatch, ...] = ()
+    """The batches that it stands for, if they differ in shape. Its own inputs are then padded."""
 
     @property
     def merged(self) -> int:
+        """The number of batches that it merges, which is 1 for an ordinary batch."""
         return len(self.seeds) or 1
 
     @property
     def found(self) -> frozenset[str]:
-        """The labels that it has."""
+        """The names of the labels that its frames have."""
         flags = {
             name.removeprefix("find_") for name, flag in self.labels.items() if name[:5] == "find_" and flag
         }
@@ -63,28 +68,28 @@ class Batch(NamedTuple):
 
     @property
     def width(self) -> int:
-        """Atoms a frame, padding included."""
+        """The number of atoms in each frame, padding included."""
         return int(self.inputs["atype"].shape[-1])
 
     @property
     def atoms(self) -> list[int]:
-        """Of each frame, padding included."""
+        """A list of each frame's number of atoms, padding included."""
         return self.inputs["n_node"].tolist() if self.is_ragged else [self.width] * self.frames
 
-    def copy(self) -> Batch:
-        """With dicts of its own, since some losses write to them."""
+    def copy(self) -> LoadedBatch:
+        """Return the batch with dicts of its own, since some losses write to them."""
         return self._replace(inputs=dict(self.inputs), labels=dict(self.labels))
 
     def cut(self, values: Mapping[str, Any], at: slice) -> Tensors:
-        """What those frames have of `values`, which are inputs or labels."""
+        """Return the rows of `values`, which are inputs or labels, that belong to the frames `at`."""
         rows = {self.frames: at}
         if self.is_ragged:
             atoms = self.atoms
             rows[sum(atoms)] = slice(sum(atoms[: at.start]), sum(atoms[: at.stop]))
         return {k: v[rows[_rows(k, v)]] if _rows(k, v) in rows else v for k, v in values.items()}
 
-    def some(self, start: int, stop: int) -> Batch:
-        """Those of the batches that it merges."""
+    def some(self, start: int, stop: int) -> LoadedBatch:
+        """Return only the batches from `start` to `stop` of those that this one merges, as one batch."""
         if stop - start == self.merged:
             return self
         size, seeds = self.frames // self.merged, self.seeds[start:stop]
@@ -99,18 +104,18 @@ class Batch(NamedTuple):
         )
 
     def describe(self, frame: int) -> str:
-        """For a message."""
+        """Name one of its frames, as the subject of a sentence in a message."""
         known = self.source[frame] if len(self.source) == self.frames else None
         where = f"Frame {known.number} of {known.path}" if known else "A frame"
         return f"{where}, of {self.atoms[frame]} atoms,"
 
 
-class Hand(NamedTuple):
-    """What this rank is dealt of one window."""
+class RankBatches(NamedTuple):
+    """The batches of one window that this rank runs, whole or in part."""
 
-    batches: list[Batch]
+    batches: list[LoadedBatch]
     task: str
-    """That of the window's last batch."""
+    """The task of the window's last batch."""
     shared: bool = False
     """Whether any ranks divide a batch in it."""
 
@@ -128,9 +133,9 @@ def has_frames(name: str, value: Any, frames: int) -> bool:
 
 
 def stack(framework: Framework, parts: Sequence[Tensors]) -> Tensors:
-    """The inputs, labels or outputs of several batches as those of one. Padding is atoms of type -1.
+    """Join the inputs, labels or outputs of several batches into those of one, padded with atoms of type -1.
 
-    What only some of them have is left out.
+    A value that only some of them have is left out.
     """
     joined = {}
     for name, first in parts[0].items():

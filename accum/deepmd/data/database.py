@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from .batch import Frame
-from .order import Deck, Numbers, Source
+from .sampler import FramePool, Numbers, Source
 
 Stretch = tuple[int, int, int]
-"""The atoms of its largest frame, its number of frames, and its batch size."""
+"""A run of like batches: the atoms of its largest frame, its number of frames, and its batch size."""
 
 
 def _mixed(runs: Sequence[Stretch]) -> list[Stretch]:
@@ -32,7 +32,10 @@ def _mixed(runs: Sequence[Stretch]) -> list[Stretch]:
 
 
 class Database(Source):
-    """`reader` is stock's `LmdbDataReader`. Each block of `auto_prob` is a deck, and so is all the rest."""
+    """An LMDB database, read through DeePMD-kit's `LmdbDataReader`.
+
+    Each block of `auto_prob` is one pool of frames, and the frames of no block are another.
+    """
 
     def __init__(self, reader: Any, section: Mapping[str, Any]) -> None:
         from deepmd.dpmodel.utils import lmdb_data
@@ -45,17 +48,17 @@ class Database(Source):
         if style and systems is not None:
             blocks = lmdb_data.compute_block_targets(style, reader.nsystems, reader.system_nframes)
         if not blocks:
-            self.decks, repeats = [self._deck(-1)], [1.0]
+            self.pools, repeats = [self._frame_pool(-1)], [1.0]
         else:
             self._block_of = lmdb_data.system_block_lookup(blocks).astype(np.int32).take(systems, mode="clip")
-            self.decks = [self._deck(block) for block in range(-1, len(blocks))]
-            targets = [self.decks[0].frames, *(frames for _, frames in blocks)]
-            repeats = [n / max(deck.frames, 1) for n, deck in zip(targets, self.decks, strict=True)]
-        self.shares = [deck.batches * repeat for deck, repeat in zip(self.decks, repeats, strict=True)]
+            self.pools = [self._frame_pool(block) for block in range(-1, len(blocks))]
+            targets = [self.pools[0].frames, *(frames for _, frames in blocks)]
+            repeats = [n / max(pool.frames, 1) for n, pool in zip(targets, self.pools, strict=True)]
+        self.shares = [pool.batches * repeat for pool, repeat in zip(self.pools, repeats, strict=True)]
         self.epoch = math.ceil(sum(self.shares))
 
-    def _deck(self, block: int) -> Deck:
-        """Frames share a batch only if they have the same labels, and but for `mix:N` the same size."""
+    def _frame_pool(self, block: int) -> FramePool:
+        """Build a block's pool. A batch's frames have the same labels and, but for `mix:N`, size."""
         reader, runs = self._reader, []
         members = None if self._block_of is None else self._block_of == block
         kinds: dict[int, list[tuple[int, Numbers]]] = {}
@@ -72,19 +75,19 @@ class Database(Source):
             for key in ((block, atoms), (None, atoms)):
                 so_far, batches = self._totals.get(key, (0, 0))
                 self._totals[key] = so_far + count, batches + math.ceil(count / size)
-        return Deck(runs, [(count, size) for _, count, size in stretches])
+        return FramePool(runs, [(count, size) for _, count, size in stretches])
 
     def _kind(self, run: Numbers, kinds: Mapping[int, object]) -> int:
-        """A frame that stands for those with the same labels as `run`."""
+        """Return the frame in `kinds` that has the same labels as those of `run`, or else the first of `run`."""
         groups = self._reader.availability_groups
         return next((kind for kind in kinds if len(groups(np.array([kind, run[0]]))) == 1), int(run[0]))
 
-    def describe(self, deck: int, numbers: list[int]) -> list[Frame]:
+    def describe(self, pool: int, numbers: list[int]) -> list[Frame]:
         path, atoms = self._reader.lmdb_path, self._reader.frame_nlocs
         return [Frame(0, path, number, int(atoms[number])) for number in numbers]
 
     def mean_frames(self, frame: Frame | None, atoms: int, stock_ranks: int = 0) -> float | None:
-        """Here the frames of one size in one block count as a system, since they are batched together."""
+        """The frames of one size in one block count as a system here."""
         block = None if frame is None or self._block_of is None else int(self._block_of[frame.number])
         totals = self._totals.get((block, atoms))
         return totals[0] / totals[1] if totals else None

@@ -17,7 +17,7 @@ def _has_rows(name: str, value: Any) -> bool:
 
 
 def likeness(arrays: Arrays) -> Hashable:
-    """The same for batches of one shape, with the same labels and as many atoms of each type."""
+    """Return a key that is equal for batches of one shape, with the same labels and atoms of each type."""
     counted = np.bincount(arrays["atype" if "atype" in arrays else "type"].ravel() + 1).tobytes()
     return counted, *(
         (
@@ -34,6 +34,7 @@ def likeness(arrays: Arrays) -> Hashable:
 
 
 def merged(batches: Sequence[Arrays]) -> Arrays:
+    """Concatenate batches of equal `likeness` into one."""
     return {
         name: np.concatenate([batch[name] for batch in batches]) if _has_rows(name, first) else first
         for name, first in batches[0].items()

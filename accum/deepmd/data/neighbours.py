@@ -1,4 +1,4 @@
-"""The neighbours that DeePMD-kit would choose, found on the host in a time linear in the atoms."""
+"""Finds the neighbours that a model of DeePMD-kit's sees, on the host and in a time linear in the atoms."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _UNWANTED = ("torch", "cupy")
 
 
 class Reach(NamedTuple):
-    """What a model sees of an atom's surroundings."""
+    """The rules by which a model chooses an atom's neighbours: its cutoff, and how many it keeps."""
 
     rcut: float
     sel: Sequence[int] | None
@@ -40,7 +40,7 @@ class TiedGraph(Graph):
 
 @functools.cache
 def library() -> Any:
-    """vesin imports any framework that is installed, which would cost a run of Paddle 400 MB."""
+    """Import vesin without the frameworks that it would import, which would cost a run of Paddle 400 MB."""
     hidden = {name: None for name in _UNWANTED if name not in sys.modules}
     sys.modules.update(hidden)  # type: ignore[arg-type]
     try:
@@ -53,12 +53,18 @@ def library() -> Any:
 
 @functools.cache
 def _search(rcut: float) -> Any:
-    """It keeps the memory of its largest result. One thread, since more do not outlive a fork."""
+    """Return vesin's search, which keeps the memory of its largest result.
+
+    It uses one thread, since other threads do not outlive a fork.
+    """
     return library().NeighborList(cutoff=rcut, full_list=True, sorted=True, n_threads=1)
 
 
 def pairs(coord: Floats, box: Floats | None, rcut: float) -> tuple[Indices, Indices, Indices, Floats]:
-    """Each pair within `rcut`, both ways and by rising centre: centre, neighbour, its shift, distance."""
+    """Return the centre, neighbour, cell shift and distance of each pair within `rcut`.
+
+    Each pair comes in both directions, and the pairs are sorted by their centres.
+    """
     search = _search(rcut) if len(coord) <= _SMALL else _search.__wrapped__(rcut)
     i, j, shift, distance = search.compute(
         coord, np.zeros((3, 3)) if box is None else box, box is not None, "ijSd"
@@ -72,12 +78,15 @@ def is_sound(coord: Floats, box: Floats | None) -> bool:
 
 
 def images_needed(box: Floats, rcut: float) -> Indices:
-    """Along each axis of a cell, or of each of several."""
+    """Return how many periodic images `rcut` reaches along each axis of a cell, or of several cells."""
     return np.ceil(rcut * np.linalg.norm(np.linalg.inv(box), axis=-2)).astype(int)
 
 
 def _is_tied(distances: Floats, seen: Indices, reach: Reach, tie: float) -> bool:
-    """`distances` rise along each row, and `seen` has the neighbours' types."""
+    """Whether two neighbours within `tie` of each other compete for the last place of some `sel`.
+
+    `distances` rise along each row, and `seen` has the neighbours' types.
+    """
     for rcut, sel in reach.caps:
         kinds = [(seen == kind, count) for kind, count in enumerate(sel) if len(sel) > 1]
         for found, count in [(seen != NOBODY, sum(sel)), *kinds]:
@@ -102,7 +111,7 @@ def _break_ties(graph: Graph, distances: Floats) -> None:
 
 
 def _formatted(graph: Graph, reach: Reach) -> Graph:
-    """From a table with the nearest first, to the one that the model takes."""
+    """Turn a table with the nearest neighbours first into the one that the model takes."""
     table = graph.table
     if reach.sel is not None:
         table = np.full((len(table), sum(reach.sel)), NOBODY, table.dtype)
@@ -120,9 +129,9 @@ def _formatted(graph: Graph, reach: Reach) -> Graph:
 def find(coord: Floats, types: Indices, box: Floats | None, reach: Reach) -> Graph | None:
     """Return the graph of a frame's real atoms and their images, or None if no search can be made in it.
 
-    A neighbour on the cutoff is left out, since DPA-1's gradient there is only rounding, much amplified.
-    Nearer neighbours come first, and `_break_ties` orders equal ones.
-    So the graph depends on the frame alone, and not on its batch, its rank or how it is cut.
+    Nearer neighbours come first, and `_break_ties` orders equal ones. So the graph depends on the frame
+    alone, and not on its batch, its rank or how it is cut. A neighbour on the cutoff is left out, since
+    DPA-1's gradient there is amplified rounding, which differs between pieces.
     """
     rounding, atoms = _ROUNDING[coord.dtype.name], np.flatnonzero(types >= 0)
     coord, box = np.float64(1) * coord[atoms], None if box is None else np.float64(1) * box
@@ -171,4 +180,5 @@ def frames_of(arrays: Mapping[str, Any]) -> list[tuple[Floats, Indices, Floats |
 
 
 def of_batch(arrays: Mapping[str, Any], reach: Reach) -> tuple[Graph | None, ...]:
+    """Return what `find` gives for each frame of a batch."""
     return tuple(find(*frame, reach) for frame in frames_of(arrays))

@@ -25,14 +25,14 @@ from .. import patches
 from ..internals import log
 from . import neighbours
 from .neighbours import Reach
-from .order import Pick, Source
+from .sampler import BatchSpec, Source
 
 Sources = Mapping[tuple[str, bool], Source]
-"""By task, and by whether it is for training."""
+"""The data, by task and by whether it is for training."""
 
 
-class Read(NamedTuple):
-    """A batch as a reader hands it over."""
+class RawBatch(NamedTuple):
+    """A batch as a reader returns it: NumPy arrays, and the neighbours of its frames."""
 
     arrays: dict[str, Any]
     graphs: tuple[Graph | None, ...]
@@ -47,8 +47,10 @@ if hasattr(os, "register_at_fork"):
 
 
 class _InPlace(Executor):
+    """An executor that runs each call at once, in the calling thread."""
+
     def __init__(self, max_workers: int) -> None:
-        """There are none."""
+        """Take the argument of `ThreadPoolExecutor`, and start no threads."""
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         future: Future[Any] = Future()
@@ -79,16 +81,16 @@ def without_races() -> Iterator[None]:
         yield
 
 
-def _read(sources: Sources, reaches: Mapping[str, Reach], picks: Sequence[Pick]) -> list[Read]:
-    read = [sources[pick.task, pick.training].read(pick.frames) for pick in picks]
+def _read(sources: Sources, reaches: Mapping[str, Reach], specs: Sequence[BatchSpec]) -> list[RawBatch]:
+    read = [sources[spec.task, spec.training].read(spec.frames) for spec in specs]
     return [
-        Read(arrays, neighbours.of_batch(arrays, reaches[pick.task]) if pick.task in reaches else ())
-        for pick, arrays in zip(picks, read, strict=True)
+        RawBatch(arrays, neighbours.of_batch(arrays, reaches[spec.task]) if spec.task in reaches else ())
+        for spec, arrays in zip(specs, read, strict=True)
     ]
 
 
-def _serve(read: Callable[[Sequence[Pick]], list[Read]], pipe: Connection) -> None:
-    """The life of a worker."""
+def _serve(read: Callable[[Sequence[BatchSpec]], list[RawBatch]], pipe: Connection) -> None:
+    """Answer requests for batches in a worker process, until the parent ends."""
     gc.freeze()  # what the parent left as garbage may hold a device's memory
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
@@ -98,21 +100,22 @@ def _serve(read: Callable[[Sequence[Pick]], list[Read]], pipe: Connection) -> No
 
     threading.Thread(target=end_with_parent, daemon=True).start()
     while True:
-        picks = pipe.recv()
+        specs = pipe.recv()
         try:
-            pipe.send(read(picks))
+            pipe.send(read(specs))
         except Exception as error:
             error.__dict__["__notes__"] = [f"In a process that reads the data:\n{traceback.format_exc()}"]
             pipe.send(error)
 
 
-class _Pool:
-    """Each worker has a pipe of its own, which closes when it dies, even in the middle of an answer.
+class _Workers:
+    """The processes that read batches.
 
+    Each has a pipe of its own, which closes when it dies, even in the middle of an answer.
     `ProcessPoolExecutor` has one for all, and would wait for the rest of that answer for ever.
     """
 
-    def __init__(self, read: Callable[[Sequence[Pick]], list[Read]], workers: int) -> None:
+    def __init__(self, read: Callable[[Sequence[BatchSpec]], list[RawBatch]], workers: int) -> None:
         fork = multiprocessing.get_context("fork")
         self._idle: queue.SimpleQueue[Connection] = queue.SimpleQueue()
         self._read, self._warned = read, False
@@ -125,11 +128,11 @@ class _Pool:
             self._idle.put(ours)
         self._threads = ThreadPoolExecutor(workers)
 
-    def _ask(self, picks: Sequence[Pick]) -> list[Read] | None:
+    def _ask(self, specs: Sequence[BatchSpec]) -> list[RawBatch] | None:
         """Have the next idle worker read the batches. Return None if that worker is dead."""
         pipe = self._idle.get()
         try:
-            pipe.send(picks)
+            pipe.send(specs)
             answer = pipe.recv()
         except (EOFError, OSError):
             return None
@@ -139,10 +142,10 @@ class _Pool:
             raise answer
         return answer
 
-    def start(self, picks: Sequence[Pick]) -> Callable[[], list[Read]]:
-        future = self._threads.submit(self._ask, picks)
+    def start(self, specs: Sequence[BatchSpec]) -> Callable[[], list[RawBatch]]:
+        future = self._threads.submit(self._ask, specs)
 
-        def result() -> list[Read]:
+        def result() -> list[RawBatch]:
             while not wait([future], timeout=0.5).done:
                 if signals.waited() > _PATIENCE:
                     raise AccumError(
@@ -157,7 +160,7 @@ class _Pool:
                     "accum: a process that reads the data died, perhaps for lack of memory. The training "
                     "process now reads its batches, which may be slower. Consider a lower NUM_WORKERS."
                 )
-            return self._read(picks)
+            return self._read(specs)
 
         return result
 
@@ -170,33 +173,34 @@ class _Pool:
 
 
 def most_workers() -> int:
+    """Return the number of reading processes that a rank may start."""
     if sys.platform != "linux" or multiprocessing.current_process().daemon:
         return 0
     return max(0, int(os.environ.get("NUM_WORKERS", min(4, len(os.sched_getaffinity(0))))))
 
 
 class Reader:
-    """Its workers are processes, since a thread would take the interpreter's lock from training."""
+    """Reads batches ahead of training, in processes, since a thread would take the interpreter's lock."""
 
     def __init__(self, sources: Sources, reaches: Mapping[str, Reach]) -> None:
-        """It also finds the neighbours for the tasks in `reaches`."""
+        """The reader also finds the neighbours for the tasks in `reaches`."""
         self._sources, self._reaches = sources, reaches
         self.workers = most_workers() * all(source.forkable for source in sources.values())
-        self._pool: _Pool | None = None
+        self._running: _Workers | None = None
 
-    def start(self, picks: Sequence[Pick]) -> Callable[[], list[Read]]:
+    def start(self, specs: Sequence[BatchSpec]) -> Callable[[], list[RawBatch]]:
         """Begin to read. The function that this returns waits for the batches."""
         if not self.workers:
-            return functools.partial(self.read, picks)
-        if self._pool is None:
-            self._pool = _Pool(self.read, self.workers)
-        return self._pool.start(picks)
+            return functools.partial(self.read, specs)
+        if self._running is None:
+            self._running = _Workers(self.read, self.workers)
+        return self._running.start(specs)
 
-    def read(self, picks: Sequence[Pick]) -> list[Read]:
-        """Here and now."""
-        return _read(self._sources, self._reaches, picks)
+    def read(self, specs: Sequence[BatchSpec]) -> list[RawBatch]:
+        """Read the batches at once, in the calling process."""
+        return _read(self._sources, self._reaches, specs)
 
     def close(self) -> None:
-        if self._pool is not None:
-            self._pool.close()
-            self._pool = None
+        if self._running is not None:
+            self._running.close()
+            self._running = None

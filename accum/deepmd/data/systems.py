@@ -15,7 +15,7 @@ from ... import AccumError, ConfigError
 from .. import patches
 from . import arrays
 from .batch import Frame
-from .order import Deck, Numbers, Source
+from .sampler import FramePool, Numbers, Source
 
 
 def _shares(section: Mapping[str, Any], batches: list[int]) -> Sequence[float]:
@@ -40,13 +40,16 @@ def _labels(data: Any, folder: Any, but: Sequence[str] = ()) -> tuple[bool, ...]
 
 
 def _lazily(path: Any) -> Any:
-    """Stock would load a whole HDF5 array for each frame that it takes from it."""
+    """Open an HDF5 array without loading it. DeePMD-kit would load all of it for each frame."""
     array = path.root[str(path).split("#")[-1]]
     return array if array.ndim > 1 and len(array) > 1 else array[:]
 
 
 class Systems(Source):
-    """For `pt` and `pd`. `systems` are stock's `DeepmdData`, and `section` is their part of the input."""
+    """The systems of `pt` or `pd`, each of which is one pool of frames.
+
+    `systems` are DeePMD-kit's `DeepmdData`, and `section` is their part of the input.
+    """
 
     def __init__(
         self, systems: Sequence[Any], paths: Sequence[str], sizes: Sequence[int], section: Mapping[str, Any]
@@ -62,22 +65,22 @@ class Systems(Source):
         self._by_path = sorted(range(len(systems)), key=self._paths.__getitem__)
         self.names = [PurePath(self._paths[i]).name for i in self._by_path]
         self.shares = [shares[i] for i in self._by_path]
-        self.decks = [self._deck(systems[i], self._sizes[i], systems[i].dirs) for i in self._by_path]
-        self._deck_of = dict(zip(self._by_path, self.decks, strict=True))
-        for i, deck in self._deck_of.items():
-            if shares[i] and not deck.frames:
+        self.pools = [self._frame_pool(systems[i], self._sizes[i], systems[i].dirs) for i in self._by_path]
+        self._pool_of = dict(zip(self._by_path, self.pools, strict=True))
+        for i, pool in self._pool_of.items():
+            if shares[i] and not pool.frames:
                 raise ConfigError(f"{paths[i]} has no frames to draw. Leave that system out.")
         # A modifier is a model, and only its cached results are safe to use in a forked process.
         self.forkable = all(data.modifier is None or data.use_modifier_cache for data in systems)
 
     @functools.cached_property
     def for_statistics(self) -> Systems:
-        """With each system's best labelled sets alone. Ask only once the trainer has named its labels.
+        """The same systems with only their best labelled sets. It needs the trainer to have named its labels.
 
         Stock keeps one flag for a system's sample, and would fit the bias to an unlabelled set's zeros.
         """
         source = copy.copy(self)
-        source.decks = []
+        source.pools = []
         for i in self._by_path:
             data = self._systems[i]
             sets = data.dirs
@@ -86,27 +89,29 @@ class Systems(Source):
                 sets = [
                     folder for folder, kind in zip(sets, kinds, strict=True) if kind == max(kinds, key=sum)
                 ]
-            source.decks.append(self._deck(data, self._sizes[i], sets))
+            source.pools.append(self._frame_pool(data, self._sizes[i], sets))
         return source
 
-    def _deck(self, data: Any, size: int, folders: Sequence[Any]) -> Deck:
-        """A batch has one flag for each label, so sets that differ in their labels share no batch."""
+    def _frame_pool(self, data: Any, size: int, folders: Sequence[Any]) -> FramePool:
+        """Build a system's pool. Sets that differ in their labels share no batch, which flags each once."""
         kinds: dict[tuple[bool, ...], list[range | Numbers]] = {}
         for folder, start, stop in zip(data.dirs, [0, *data.prefix_sum], data.prefix_sum, strict=False):
             if folder in folders:
                 kind = _labels(data, folder) if len(data.dirs) > 1 else ()
-                kinds.setdefault(kind, []).append(self._cards(folder, range(start, stop)))
+                kinds.setdefault(kind, []).append(self._frame_numbers(folder, range(start, stop)))
         runs = [
-            sets[0] if len(sets) == 1 else np.concatenate([np.asarray(cards, np.uint32) for cards in sets])
+            sets[0]
+            if len(sets) == 1
+            else np.concatenate([np.asarray(numbers, np.uint32) for numbers in sets])
             for sets in kinds.values()
         ]
-        return Deck(runs, [(len(run), size) for run in runs])
+        return FramePool(runs, [(len(run), size) for run in runs])
 
-    def _cards(self, folder: Any, numbers: range) -> range | Numbers:
+    def _frame_numbers(self, folder: Any, numbers: range) -> range | Numbers:
         return numbers
 
-    def describe(self, deck: int, numbers: list[int]) -> list[Frame]:
-        system = self._by_path[deck]
+    def describe(self, pool: int, numbers: list[int]) -> list[Frame]:
+        system = self._by_path[pool]
         path, atoms = self._paths[system], self._systems[system].natoms
         return [Frame(system, path, number, atoms) for number in numbers]
 
@@ -116,8 +121,8 @@ class Systems(Source):
         if stock_ranks:  # each rank batches a shard of the system
             shard = math.ceil(self._systems[frame.system].nframes / stock_ranks)
             return shard / math.ceil(shard / self._sizes[frame.system])
-        deck = self._deck_of[frame.system]
-        return self.draws * deck.frames / deck.batches
+        pool = self._pool_of[frame.system]
+        return self.draws * pool.frames / pool.batches
 
     def _read_each(self, frames: Sequence[Frame]) -> list[dict[str, Any]]:
         with patches.LOAD_HDF5.replace(_lazily):
@@ -144,7 +149,7 @@ class Systems(Source):
 
 
 class FlatSystems(Systems):
-    """For `pt_expt`, whose batches have a row for each frame. `stock` is its `DeepmdDataSystem`."""
+    """The systems of `pt_expt`, which has a row for each frame. `stock` is its `DeepmdDataSystem`."""
 
     def __init__(self, stock: Any, section: Mapping[str, Any]) -> None:
         self._stock = stock
@@ -158,7 +163,7 @@ class FlatSystems(Systems):
             self.draws = int(stock.batch_size[0])
             self.epoch = math.ceil(self.epoch / self.draws)
 
-    def _cards(self, folder: Any, numbers: range) -> range | Numbers:
+    def _frame_numbers(self, folder: Any, numbers: range) -> range | Numbers:
         copies = folder / "numb_copy.npy"
         return np.repeat(numbers, copies.load_numpy().ravel().astype(int)) if copies.is_file() else numbers
 

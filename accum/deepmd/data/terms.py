@@ -13,21 +13,21 @@ from typing import Any, NamedTuple
 
 
 class Terms(NamedTuple):
-    """How one loss averages. Whatever is not named here averages over frames."""
+    """How one loss averages its terms. A term that is not named here averages over frames."""
 
     per_atom: tuple[str, ...] = ()
-    """`find_*` labels of the terms that average over atoms."""
+    """The `find_*` labels of the terms that average over atoms."""
     under_force: tuple[str, ...] = ()
-    """Of the terms that average over frames but are also multiplied by `find_force`."""
+    """The labels of the terms that average over frames but are also multiplied by `find_force`."""
     summed: tuple[str, ...] = ()
-    """Of the terms that sum over frames."""
+    """The labels of the terms that sum over frames."""
     all_summed: bool = False
     masked: bool = True
     """Whether padding and excluded types are left out of the count of atoms."""
     only_whole: bool = False
     """Whether it is no sum of terms that accum knows, so that it must see all the frames at once."""
     averages: bool = True
-    """False if it is not known to be made of means and sums over frames."""
+    """Whether the loss is known to be made of means and sums over frames."""
 
     @property
     def is_a_mean(self) -> bool:
@@ -35,7 +35,7 @@ class Terms(NamedTuple):
         return self.averages and not (self.all_summed or self.summed)
 
     def factors(self, per_atom: float, summed: float) -> dict[str, float]:
-        """What each `find_*` label is to be multiplied by."""
+        """Return the factor by which each `find_*` label is to be multiplied."""
         return {
             **dict.fromkeys(self.per_atom, per_atom),
             **dict.fromkeys(self.under_force, 1 / (per_atom or 1)),
@@ -44,7 +44,7 @@ class Terms(NamedTuple):
 
 
 def terms_of(kind: str, loss_func: str | None, label: str = "") -> Terms:
-    """The terms of the loss of type `kind`."""
+    """Return how the loss of type `kind` averages its terms."""
     if kind in ("ener", "ener_hess"):
         return Terms(("find_force", "find_atom_ener"), under_force=("find_drdq",))
     if kind == "dos":
@@ -57,7 +57,7 @@ def terms_of(kind: str, loss_func: str | None, label: str = "") -> Terms:
 
 
 def count_atoms(types: Any, terms: Terms, excluded: Sequence[int]) -> int:
-    """The atoms that the per-atom terms average over, from the host array of atom types."""
+    """Count the atoms that the per-atom terms average over, from the host array of atom types."""
     if not terms.masked:
         return int(types.size)
     return int((types >= 0).sum() - sum((types == t).sum() for t in set(excluded)))

@@ -23,7 +23,7 @@ from .settings import Settings, as_count, clean, counts_epochs
 
 
 def load(variant: Variant, flags: Mapping[str, Any]) -> dict[str, Any]:
-    """The input that `flags`, the arguments of stock's `train`, name: cleaned, and known to be good."""
+    """Read, clean and check the input that `flags`, the arguments of DeePMD-kit's `train`, name."""
     check_release()
     variant.setup.check_installed()
     try:
@@ -64,7 +64,10 @@ def _check(variant: Variant, content: dict[str, Any], borrowed_model: bool) -> N
 
 
 def _normalized(variant: Variant, content: dict[str, Any], borrowed_model: bool) -> dict[str, Any]:
-    """A copy that has passed DeePMD-kit's own schema. A model from a checkpoint is not known yet."""
+    """Return a copy of the input that has passed DeePMD-kit's own schema.
+
+    With `borrowed_model` the model will come from a checkpoint, so its section is left out.
+    """
     from deepmd.utils import argcheck
     from deepmd.utils.compat import update_deepmd_input
 
@@ -92,7 +95,7 @@ def _normalized(variant: Variant, content: dict[str, Any], borrowed_model: bool)
 
 
 def full_model(variant: Variant, content: dict[str, Any]) -> dict[str, Any]:
-    """The section `model` of a checked input, as stock would store it."""
+    """Return the section `model` of a checked input, as DeePMD-kit would store it."""
     return _normalized(variant, content, borrowed_model=False)["model"]
 
 

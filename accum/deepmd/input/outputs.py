@@ -18,7 +18,7 @@ def _of_ema(path: Path) -> Path:
 
 
 class Outputs:
-    """From the sections `training` and `validating` of an input."""
+    """The paths that a run writes, from the sections `training` and `validating` of its input."""
 
     def __init__(
         self, package: Package, training: Mapping[str, Any], validating: Mapping[str, Any] | None
@@ -48,12 +48,12 @@ class Outputs:
         return files.numbered(self.folder / prefix.name, self.suffix)
 
     def number_of(self, path: Path | str | None) -> int | None:
-        """Which of the run's own checkpoints `path` is, or links to."""
+        """Return the number of the run's own checkpoint that `path` is or links to, if there is one."""
         own = self.checkpoints(self.prefix).items() if path and Path(path).exists() else ()
         return next((number for number, each in own if each.samefile(path or "")), None)
 
     def check(self, flags: Mapping[str, Any]) -> None:
-        """`flags` are those of the command line."""
+        """Raise `ConfigError` if an output cannot be written. `flags` are those of the command line."""
         made = {  # their folders are made if need be
             "training.save_ckpt": self.link(self.prefix),
             "training.save_dir": self._training.get("save_dir") and self.folder / self.link(self.prefix).name,

@@ -12,7 +12,7 @@ from ..internals import log
 
 
 def read(path: str) -> dict[str, Any]:
-    """The content of an input file. Errors do not name the file: the caller does."""
+    """Return the content of an input file. Errors do not name the file, since the caller does."""
     suffix = Path(path).suffix.lower()
     if not suffix.endswith(("json", "yaml", "yml")):
         raise ConfigError("its name must end in .json, .yaml or .yml.")

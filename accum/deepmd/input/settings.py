@@ -17,7 +17,7 @@ _FROM_THE_ENGINE = ("nonfinite", "lr_scale", "noise_scale")
 
 
 def as_count(value: Any) -> Any:
-    """4 for `4.0` or `"4"`, as editors and scripts write it. Anything else is returned as it is."""
+    """Turn `4.0` or `"4"`, as editors and scripts write it, into 4. Return anything else as it is."""
     if isinstance(value, float) and value.is_integer():
         return int(value)
     if isinstance(value, str) and re.fullmatch(r"\s*[+-]?\d{1,18}(\.0*)?\s*", value):
@@ -66,12 +66,12 @@ def counts_epochs(training: Mapping[str, Any]) -> bool:
 
 
 def length_of(training: Mapping[str, Any]) -> str:
-    """How long the input asks the run to be."""
+    """Return a text that changes whenever the input asks for a run of another length."""
     return repr([training.get(name) or None for name in ("numb_steps", "numb_epoch", "num_epoch_dict")])
 
 
 def clean(keys: Any) -> Any:
-    """`keys` with its counts as integers."""
+    """Return `keys` with its counts as integers."""
     if not isinstance(keys, Mapping):
         return keys
     return {k: as_count(v) if k in ("global_acc_freq", "max_atoms") else v for k, v in keys.items()}
@@ -79,6 +79,8 @@ def clean(keys: Any) -> Any:
 
 @dataclass(frozen=True)
 class Settings:
+    """The checked values of `training.accum`, with `acc_freq` and the norm at which gradients are clipped."""
+
     acc_freq: int
     max_grad_norm: float | None
     step_unit: str
@@ -116,14 +118,14 @@ class Settings:
 
     @classmethod
     def of(cls, training: Mapping[str, Any]) -> Settings:
-        """From the `training` section of an input."""
+        """Read the settings from the `training` section of an input."""
         return cls.parse(
             training.get("acc_freq", 1), training.get("gradient_max_norm"), training.get("accum")
         )
 
     @property
     def weight_in_effect(self) -> str:
-        """Under "auto", an input with one batch a rank in each update trains as stock does."""
+        """The `weight` to use. Under "auto", one batch a rank in each update trains as DeePMD-kit does."""
         most = max(self.global_acc_freq or self.acc_freq, *self.ramp.values(), 1)
         return "equal" if self.weight == "auto" and most == 1 else self.weight
 

@@ -15,7 +15,7 @@ from ...passes.executor import Executor
 from ...plan import windows
 from ...plan.windows import Planned
 from ...runs.voting import VotingAccumulator
-from ..data.batch import Batch, Hand, Tensors
+from ..data.batch import LoadedBatch, RankBatches, Tensors
 from ..data.reader import most_workers
 from ..input.settings import Settings
 from ..trainers import Trainer
@@ -88,15 +88,15 @@ class Driver:
             return ""
         return '. The batches are small: "pack": true in training.accum is faster'
 
-    def size_up(self, batches: Sequence[Batch], rate: float) -> None:
+    def size_up(self, batches: Sequence[LoadedBatch], rate: float) -> None:
         self.router.size_up(batches, rate, self.acc.paused)
 
-    def run(self, hand: Hand, rate: float) -> Update:
+    def run(self, local: RankBatches, rate: float) -> Update:
         """Make one update from this rank's batches. `rate` is the schedule's, and sets the prefactors."""
         self._rate, self._heard = rate, []
-        weighed = self.weigher.weigh(hand.batches)
-        self._exchanges = max(hand.shared, sum(each.batch.part.of > 1 for each in weighed))
-        self.size_up(hand.batches, rate)
+        weighed = self.weigher.weigh(local.batches)
+        self._exchanges = max(local.shared, sum(each.batch.part.of > 1 for each in weighed))
+        self.size_up(local.batches, rate)
         self.executor.run(partial(self._attempt, weighed), self.acc.discard)
         assert self._update is not None
         return self._update
@@ -244,7 +244,7 @@ class Driver:
             )
         self._note(each, cut.share, cut.errors)
 
-    def loss_of(self, batch: Batch, rate: float) -> tuple[Any, Tensors]:
+    def loss_of(self, batch: LoadedBatch, rate: float) -> tuple[Any, Tensors]:
         """And the errors, of a batch that is not trained on, in pieces no larger than training's."""
 
         def attempt() -> tuple[Any, Tensors]:
@@ -258,7 +258,7 @@ class Driver:
         self.size_up([batch], rate)
         return self.executor.run(attempt)
 
-    def evaluate(self, batch: Batch, rate: float) -> dict[str, float]:
+    def evaluate(self, batch: LoadedBatch, rate: float) -> dict[str, float]:
         return metrics.pool(
             [Record(batch.task, 1.0, 1.0, self.loss_of(batch, rate)[1]).on_host()], batch.task
         )

@@ -1,4 +1,4 @@
-"""Frames as one graph, and the outputs of a graph's passes as those of its frames."""
+"""Gathers the inputs for frames that run as one graph, and sums a graph's outputs by atom and by frame."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ import numpy as np
 from ...backends.framework import Framework
 from ...plan.graphs import Graph
 from ..data import neighbours
-from ..data.batch import Batch, Tensors
+from ..data.batch import LoadedBatch, Tensors
 from ..data.neighbours import Reach
 from .lower import Extras, Lower, Rows
 
 _PLACES = ("coord", "atype", "box", "n_node")
 
 
-def graphs_of(framework: Framework, batch: Batch, reach: Reach) -> list[Graph] | None:
+def graphs_of(framework: Framework, batch: LoadedBatch, reach: Reach) -> list[Graph] | None:
     """Return each frame's graph, from the reader or found now. None if some frame cannot be searched."""
     if batch.members:
         each = [graphs_of(framework, member, reach) for member in batch.members]
@@ -29,8 +29,8 @@ def graphs_of(framework: Framework, batch: Batch, reach: Reach) -> list[Graph] |
     return [graph for graph in found if graph] if all(found) else None
 
 
-def extras_of(framework: Framework, parts: Sequence[tuple[Batch, slice]]) -> Extras:
-    """Of those frames of each batch."""
+def extras_of(framework: Framework, parts: Sequence[tuple[LoadedBatch, slice]]) -> Extras:
+    """Return the further inputs of the given frames of each batch, joined."""
     atoms, given = [batch.atoms[at] for batch, at in parts], {}
     for name in ("fparam", "charge_spin", "aparam"):
         if parts[0][0].inputs.get(name) is not None:
@@ -45,7 +45,7 @@ def is_per_frame(name: str) -> bool:
 
 
 def summed(lower: Lower, rows: Rows, extras: Extras) -> Tensors:
-    """With a row for each atom or each frame. They add up over the passes that share a frame."""
+    """Return outputs with a row for each atom or frame. They add up over the passes that share a frame."""
     framework, outputs = lower.framework, {}
     atoms, frames = int(extras.starts[-1]), len(extras.starts) - 1
     places = {

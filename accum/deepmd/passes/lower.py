@@ -1,4 +1,7 @@
-"""A model below its search for neighbours, where it takes any graph: joined frames, or a piece of one."""
+"""Runs a model on a given graph of neighbours, such as joined frames or a piece of one frame.
+
+DeePMD-kit calls the part of a model that follows its search for neighbours the lower interface.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,7 @@ _GENERIC = "make_model.<locals>."
 
 
 class Extras(NamedTuple):
-    """The inputs besides the atoms' places and types."""
+    """The inputs of a pass other than the atoms' positions and types."""
 
     like: Any
     """A tensor of the coordinates' dtype and device."""
@@ -35,7 +38,7 @@ class Extras(NamedTuple):
     fparam: Any = None
     charge_spin: Any = None
     aparam: Any = None
-    """With a row for each atom."""
+    """The atomic parameters, with a row for each atom."""
 
     def frames_of(self, atoms: Indices) -> Indices:
         return np.searchsorted(self.starts, atoms, "right") - 1
@@ -68,6 +71,8 @@ def _caps(model: Any) -> Iterator[tuple[float, tuple[int, ...]]]:
 
 
 class Lower(ABC):
+    """A model's lower interface, with the rules by which its neighbours are chosen."""
+
     def __init__(self, model: Any, package: Package, seam: str, sel: Sequence[int] | None) -> None:
         patches.check(package.name, model=model)
         self.model, self.framework, self._package = model, package.framework, package
@@ -88,14 +93,14 @@ class Lower(ABC):
 
     @abstractmethod
     def run(self, graph: Graph, extras: Extras, derivatives: bool = True) -> Rows:
-        """Unless the model is local, the result is right only if the centres are whole frames."""
+        """Run the model on a graph. Unless the model is local, the centres must be whole frames."""
 
     def _of_rows(self, values: Any, rows: Indices) -> Any:
         return None if values is None else self.framework.take(values, self.framework.beside(rows, values))
 
 
 class Listed(Lower):
-    """It takes a table of neighbours, as for one frame."""
+    """A lower interface that takes a table of neighbours, to which any graph is one frame."""
 
     def run(self, graph: Graph, extras: Extras, derivatives: bool = True) -> Rows:
         if extras.charge_spin is None:
@@ -161,7 +166,7 @@ class Listed(Lower):
 
     @contextmanager
     def _sorting_on_the_host(self) -> Iterator[None]:
-        """Stock's sort by type takes memory for every centre times every node."""
+        """Sort neighbours by type on the host. DeePMD-kit takes memory for every centre times every node."""
 
         def by_type(table: Any, types: Any, sel: Sequence[int]) -> Any:
             own, kinds = self.framework.numpy(table)[0], self.framework.numpy(types)[0]
@@ -177,7 +182,7 @@ class Listed(Lower):
 
 
 def _with_a_frame_for_each_atom(fitting: Callable[..., Tensors], *given: Any, **named: Any) -> Tensors:
-    """A fitting net works atom by atom, and takes one `fparam` for each frame."""
+    """Call a fitting net with each atom as a frame, since it takes one `fparam` for each frame."""
 
     def turned(value: Any) -> Any:
         if not is_tensor(value) or len(value.shape) < 2:
@@ -189,7 +194,7 @@ def _with_a_frame_for_each_atom(fitting: Callable[..., Tensors], *given: Any, **
 
 
 class Edged(Lower):
-    """It takes a list of edges, with every neighbour, and its own count of atoms for each frame."""
+    """A lower interface that takes a list of edges with every neighbour, and each frame's number of atoms."""
 
     def run(self, graph: Graph, extras: Extras, derivatives: bool = True) -> Rows:
         from deepmd.dpmodel.utils.neighbor_graph import NeighborGraph
@@ -230,7 +235,9 @@ def _declares(model: Any, name: str) -> bool:
 
 
 def lower_of(model: Any, package: Package) -> Lower | None:
-    """None unless the model is DeePMD-kit's plain search, atomic model and sums, with nothing round them."""
+    """Return the model's lower interface, or None unless it is DeePMD-kit's plain search, atomic model and
+    sums.
+    """
     seam = next((name for name in _SEAMS if hasattr(type(model), name)), "")
     methods = [getattr(type(model), name, None) for name in (seam, f"{seam}_lower")]
     if not all(_GENERIC in getattr(method, "__qualname__", "") for method in methods):

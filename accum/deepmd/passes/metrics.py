@@ -11,6 +11,8 @@ _PER_ATOM = re.compile(r"_(f|fr|pf|ae)$|local|^l2_(pref_)?force|^l2_atom_ener")
 
 
 class Record(NamedTuple):
+    """The errors of one batch, or of a part of one, with the weights by which they are pooled."""
+
     task: str
     weight: float
     atom_weight: float
@@ -22,7 +24,9 @@ class Record(NamedTuple):
 
 
 def pool(records: Iterable[Record], task: str) -> dict[str, float]:
-    """The errors of `task`, from records on the host. NaN, a missing label, stays only where all are."""
+    """Return the mean errors of `task`, from records on the host. NaN, a missing label, stays only if all
+    are.
+    """
     sums: dict[str, list[float]] = {}
     for record in records:
         for name, value in record.errors.items() if record.task == task else ():

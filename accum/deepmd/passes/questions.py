@@ -17,7 +17,7 @@ import numpy as np
 from ...plan import graphs
 from ...plan.graphs import Graph
 from .. import patches
-from ..data.batch import Batch, Tensors, is_tensor, stack
+from ..data.batch import LoadedBatch, Tensors, is_tensor, stack
 from ..trainers import Trainer
 from . import joining
 from .lower import Extras, Lower, Rows
@@ -53,7 +53,7 @@ class Question(ABC):
     sizes: list[int]
     """The atoms that a pass holds for each frame."""
 
-    def __init__(self, trainer: Trainer, batch: Batch, rate: float) -> None:
+    def __init__(self, trainer: Trainer, batch: LoadedBatch, rate: float) -> None:
         self.trainer, self.batch, self.rate = trainer, batch, rate
 
     def _answered(self, answer: Callable[..., Any]) -> tuple[Any, Tensors]:
@@ -89,7 +89,7 @@ class Question(ABC):
 class WholeQuestion(Question):
     """For the model's own `forward`, which takes frames of one shape."""
 
-    def __init__(self, trainer: Trainer, batch: Batch, rate: float) -> None:
+    def __init__(self, trainer: Trainer, batch: LoadedBatch, rate: float) -> None:
         super().__init__(trainer, batch, rate)
         self._members = [WholeQuestion(trainer, member, rate) for member in batch.members]
         self.sizes = [size for member in self._members for size in member.sizes] or batch.atoms
@@ -162,7 +162,9 @@ class WholeQuestion(Question):
 class GraphQuestion(Question):
     """For a model that takes graphs. Outputs have a row for each atom of the batch, or for each frame."""
 
-    def __init__(self, trainer: Trainer, batch: Batch, rate: float, lower: Lower, found: list[Graph]) -> None:
+    def __init__(
+        self, trainer: Trainer, batch: LoadedBatch, rate: float, lower: Lower, found: list[Graph]
+    ) -> None:
         super().__init__(trainer, batch, rate)
         self.lower, self.graphs, self._atoms = lower, found, batch.atoms
         self.sizes = [len(graph.table) for graph in found]

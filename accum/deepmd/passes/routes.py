@@ -15,7 +15,7 @@ from ...plan import graphs, passes
 from ...plan.graphs import NOBODY
 from ...plan.windows import Load
 from .. import patches
-from ..data.batch import Batch, Tensors
+from ..data.batch import LoadedBatch, Tensors
 from ..data.neighbours import TiedGraph
 from ..internals import log
 from ..trainers import Trainer
@@ -58,26 +58,26 @@ class Router:
         self._whole_layered = {t for t in trainer.tasks if layers.layers_of(trainer.inner.model[t])}
         self._warned = False
 
-    def _as_graphs(self, batch: Batch, rate: float) -> GraphQuestion | None:
+    def _as_graphs(self, batch: LoadedBatch, rate: float) -> GraphQuestion | None:
         if not (lower := self._lowers.get(batch.task)):
             return None
         found = joining.graphs_of(lower.framework, batch, lower.reach)
         return GraphQuestion(self._trainer, batch, rate, lower, found) if found else None
 
-    def is_tied(self, batch: Batch) -> bool:
+    def is_tied(self, batch: LoadedBatch) -> bool:
         """Whether the model's own search may choose other neighbours among equals than accum's."""
         lower = self._lowers.get(batch.task)
         found = joining.graphs_of(lower.framework, batch, lower.reach) if lower else None
         return any(isinstance(graph, TiedGraph) for graph in found or ())
 
-    def ask(self, batch: Batch, rate: float) -> Question:
+    def ask(self, batch: LoadedBatch, rate: float) -> Question:
         """A compiled model makes its own search, and takes what fits with that. The rest runs as it is."""
         compiled = batch.task in self._compiled and batch.part.of == 1
         if compiled and self.fits_whole(batch) and not self.is_tied(batch):
             return WholeQuestion(self._trainer, batch, rate)
         return self._as_graphs(batch, rate) or WholeQuestion(self._trainer, batch, rate)
 
-    def fits_whole(self, batch: Batch) -> bool:
+    def fits_whole(self, batch: LoadedBatch) -> bool:
         """In one call of the model's own `forward`, whose search is quadratic in a frame's atoms."""
         images = 1 if batch.inputs.get("box") is None else 27
         search = batch.frames * max(batch.atoms) ** 2 * images * _SEARCH_BYTES
@@ -117,7 +117,7 @@ class Router:
             yield
 
     def size_up(
-        self, batches: Sequence[Batch], rate: float, paused: Callable[[], AbstractContextManager[None]]
+        self, batches: Sequence[LoadedBatch], rate: float, paused: Callable[[], AbstractContextManager[None]]
     ) -> None:
         """Under "auto", measure whatever these batches may cost more than those before them."""
         for task in dict.fromkeys(batch.task for batch in batches) if self._limit.auto else ():
@@ -126,14 +126,14 @@ class Router:
             trial = partial(self._trial, batch, rate, paused)
             self._executor.size_up(trial, _TRIAL, needed, self._density(batch), task)
 
-    def _density(self, batch: Batch) -> float:
+    def _density(self, batch: LoadedBatch) -> float:
         """What an atom's cost may follow: its neighbours, or in stock's search the atoms of its frame."""
         if not (batch.task in self._lowers and batch.graphs and all(batch.graphs)):
             return max(batch.atoms)
         return max(np.count_nonzero(g.table != NOBODY) / len(g.table) for g in batch.graphs if g)
 
     def _trial(
-        self, batch: Batch, rate: float, paused: Callable[[], AbstractContextManager[None]], most: float
+        self, batch: LoadedBatch, rate: float, paused: Callable[[], AbstractContextManager[None]], most: float
     ) -> float:
         trainer, rewind = self._trainer, self._trainer.framework.random_state()
         was_training = trainer.inner.training

@@ -1,4 +1,4 @@
-"""DeePMD-kit's statistics, a few atoms at a time. Stock's search is quadratic in a frame's atoms."""
+"""Computes DeePMD-kit's statistics a few atoms at a time, without its quadratic search for neighbours."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ...plan import graphs, passes
 from ...plan.graphs import Graph
 from .. import patches
 from ..data import neighbours
-from ..data.batch import Batch, Tensors, is_tensor
+from ..data.batch import LoadedBatch, Tensors, is_tensor
 from ..data.neighbours import Reach
 from ..input.settings import Settings
 from ..trainers import Package
@@ -27,7 +27,7 @@ _MOST_PAIRS = 1 << 19  # that stock's own statistics of the neighbours are left 
 
 
 def _pieces(found: list[Graph], width: int, size: int, whole_frames: bool) -> Iterator[tuple[slice, Graph]]:
-    """Some frames, and a piece of their graph."""
+    """Yield each piece of at most `size` atoms: the frames that it is from, and its graph."""
     for frames in passes.cut([len(graph.table) for graph in found], size):
         graph = graphs.join(found[frames], [width] * len(found[frames]))
         count = len(graph.table)
@@ -39,7 +39,7 @@ def _pieces(found: list[Graph], width: int, size: int, whole_frames: bool) -> It
 def _environments(
     package: Package, size: int, stock: Callable[..., Any], self: Any, samples: list[Tensors]
 ) -> Iterator[Any]:
-    """In the place of `EnvMatStatSe.iter`, whose results are sums over atoms."""
+    """Stand in for `EnvMatStatSe.iter`, whose results are sums over atoms, by calling it on pieces."""
     descriptor, framework = self.descriptor, package.framework
     rcut, sel = descriptor.get_rcut(), descriptor.get_sel()
     reach = Reach(rcut, sel, descriptor.mixed_types(), [(rcut, sel)])
@@ -48,7 +48,7 @@ def _environments(
         width = sample["atype"].shape[1]
         is_array = isinstance(sample["coord"], np.ndarray)
         inputs = {k: framework.tensor(v) if isinstance(v, np.ndarray) else v for k, v in sample.items()}
-        batch = Batch("", inputs, {})
+        batch = LoadedBatch("", inputs, {})
         if not (found := joining.graphs_of(framework, batch, reach)):
             yield from stock(self, [sample])
             continue
@@ -67,6 +67,7 @@ def _environments(
 
 
 def _listed(found: list[Any], *_: Any, pair_excl: Any = None, **__: Any) -> list[Any]:
+    """Stand in for DeePMD-kit's search with a list that has been found already."""
     if pair_excl is None:
         return found
     from deepmd.dpmodel.utils.nlist import apply_pair_exclusion_nlist
@@ -77,12 +78,12 @@ def _listed(found: list[Any], *_: Any, pair_excl: Any = None, **__: Any) -> list
 def _atomic_outputs(
     lower: Lower, size: int, stock: Callable[..., Tensors], coord: Any, atype: Any, box: Any, **given: Any
 ) -> Tensors:
-    """In the place of the pass from which a model's bias is fitted anew."""
+    """Stand in for the pass from which a model's bias is fitted anew."""
     framework, (frames, width) = lower.framework, atype.shape
     like = next(iter(lower.model.parameters()))
     raw = {"coord": coord, "atype": atype, "box": box, **given}
     inputs = {k: framework.beside(v, like) if isinstance(v, np.ndarray) else v for k, v in raw.items()}
-    batch = Batch("", inputs, {})
+    batch = LoadedBatch("", inputs, {})
     if not (found := joining.graphs_of(framework, batch, lower.reach)):
         return stock(coord, atype, box, **given)
     each = []
@@ -113,7 +114,7 @@ def _changing_bias(
 
 @contextmanager
 def in_pieces(package: Package, settings: Settings) -> Iterator[None]:
-    """Around whatever computes a model's statistics: of the environments, and of its bias."""
+    """The context in which a model's statistics, of its environments and of its bias, run in pieces."""
     size = _AUTO if isinstance(settings.max_atoms, str) else settings.max_atoms or sys.maxsize
     changing = functools.partial(_changing_bias, package, size)
     with (
@@ -125,7 +126,7 @@ def in_pieces(package: Package, settings: Settings) -> Iterator[None]:
 
 
 def _of_frame(self: Any, coord: Any, types: Any, box: Any) -> tuple[float, list[int]] | None:
-    """None if no two atoms are within the cutoff, or no search can be made."""
+    """Return a frame's least squared distance and most neighbours, or None if it has no pair to count."""
     coord, box = np.float64(1) * coord, None if box is None else np.float64(1) * box
     if not neighbours.is_sound(coord, box):
         return None
@@ -140,7 +141,7 @@ def _of_frame(self: Any, coord: Any, types: Any, box: Any) -> tuple[float, list[
 
 
 def _counts(stock: Callable[..., Any], self: Any, coord: Any, atype: Any, cell: Any) -> Any:
-    """Each frame's least squared distance, and its most neighbours. `self` has the cutoff and the types."""
+    """Return each frame's least squared distance and most neighbours. `self` has the cutoff and the types."""
     if (
         not isinstance(atype, np.ndarray)
         or atype.size * atype.shape[1] * 27 ** (cell is not None) <= _MOST_PAIRS
@@ -157,7 +158,7 @@ def _counts(stock: Callable[..., Any], self: Any, coord: Any, atype: Any, cell: 
 
 @contextmanager
 def of_neighbours_in_pieces(package: Package) -> Iterator[None]:
-    """Around stock's `train`, which counts the neighbours before it builds a trainer."""
+    """The context in which DeePMD-kit's `train` counts neighbours in linear time."""
 
     def execute(own: Callable[..., Any], self: Any, *given: Any) -> Any:
         return _counts(own, self, *(package.framework.numpy(v) if is_tensor(v) else v for v in given))

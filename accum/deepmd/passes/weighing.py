@@ -1,4 +1,4 @@
-"""What a batch weighs in its window: as any other, as its share of a full one, or as in one batch of all."""
+"""Decides what each batch weighs in its window, as `training.accum.weight` asks."""
 
 from __future__ import annotations
 
@@ -9,33 +9,35 @@ from typing import NamedTuple
 import numpy as np
 
 from ... import ConfigError
-from ..data.batch import Batch, is_tensor, stack
+from ..data.batch import LoadedBatch, is_tensor, stack
 from ..data.terms import count_atoms
 from ..input.settings import Settings
 from ..trainers import Trainer
 
 
 class Weighed(NamedTuple):
-    """The weights are those of each of the like batches that `batch` merges."""
+    """A batch with its weights. If it merges several like batches, the weights are those of each one."""
 
-    batch: Batch
+    batch: LoadedBatch
     weight: float = 1.0
     atom_weight: float = 1.0
-    """For the errors that average over atoms."""
+    """The weight of the errors that average over atoms."""
     factor: float = 1.0
-    """For the whole loss."""
+    """The factor by which the whole loss is multiplied."""
 
     def some(self, start: int, stop: int) -> Weighed:
         return self._replace(batch=self.batch.some(start, stop))
 
 
-def can_join(first: Batch, other: Batch) -> bool:
+def can_join(first: LoadedBatch, other: LoadedBatch) -> bool:
     """Whether one batch can stand for both. A cell is the model's concern, and no loss reads it."""
     inputs = [{k for k, v in batch.inputs.items() if is_tensor(v) and k != "box"} for batch in (first, other)]
     return first.task == other.task and inputs[0] == inputs[1] and first.found == other.found
 
 
 class Weigher:
+    """Gives the batches of a window their weights, and joins those whose loss must see them all at once."""
+
     def __init__(self, trainer: Trainer, settings: Settings) -> None:
         self._trainer, self._weight = trainer, settings.weight_in_effect
         terms = {task: trainer.compute.terms(task) for task in trainer.tasks}
@@ -46,9 +48,9 @@ class Weigher:
         }
         """The tasks whose batches count as one batch of all their frames."""
         self.joined = {task for task in self.as_one if terms[task].only_whole}
-        """Those for which that takes a real batch, since the loss is no sum of terms that accum knows."""
+        """The tasks for which that takes a real batch, since the loss is no sum of terms that accum knows."""
         self.merges = {task for task in trainer.tasks if terms[task].is_a_mean and not terms[task].only_whole}
-        """Those whose loss on like batches together is the mean of its losses on each."""
+        """The tasks whose loss on like batches together is the mean of its losses on each."""
         for name, is_set in {
             'nonfinite: "drop"': settings.nonfinite == "drop",
             "noise_scale": settings.noise_scale,
@@ -64,8 +66,8 @@ class Weigher:
             'training.accum.weight to "equal", which averages the losses of the batches.'
         )
 
-    def weigh(self, batches: Sequence[Batch]) -> list[Weighed]:
-        """Every rank calls it, with its own batches."""
+    def weigh(self, batches: Sequence[LoadedBatch]) -> list[Weighed]:
+        """Weigh this rank's batches of a window. Every rank calls it."""
         weighed = [self.alone(batch) for batch in batches if batch.task not in self.joined]
         if self.as_one - self.joined:
             weighed = self._by_frames(weighed)
@@ -75,13 +77,14 @@ class Weigher:
                 weighed.append(Weighed(self.join(own), weight, weight))
         return weighed
 
-    def alone(self, batch: Batch) -> Weighed:
+    def alone(self, batch: LoadedBatch) -> Weighed:
+        """Weigh a batch without regard to the others in its window."""
         frames = batch.frames / batch.merged
         weight = {"equal": 1.0, "auto": batch.relative_size, "frames": frames}[self._weight]
         return Weighed(batch, weight, weight)
 
-    def join(self, batches: Sequence[Batch]) -> Batch:
-        """One batch of all their frames."""
+    def join(self, batches: Sequence[LoadedBatch]) -> LoadedBatch:
+        """Return one batch of all their frames."""
         first, trainer = batches[0], self._trainer
         for other in batches:
             paths = " and ".join(batch.source[0].path for batch in (first, other) if batch.source)
@@ -102,8 +105,8 @@ class Weigher:
             members=tuple(batches) * (len(shapes) > 1 and not first.is_ragged),
         )
 
-    def _atoms(self, batches: Sequence[Batch]) -> list[int]:
-        """Those that each batch's per-atom terms average over, in one read from the device."""
+    def _atoms(self, batches: Sequence[LoadedBatch]) -> list[int]:
+        """Count the atoms that each batch's per-atom terms average over, in one read from the device."""
         framework, compute = self._trainer.framework, self._trainer.compute
         types = [batch.inputs["atype"].reshape([-1]) for batch in batches]
         flat = framework.numpy(framework.concat(types)) if batches else np.zeros(0)
@@ -114,7 +117,7 @@ class Weigher:
         ]
 
     def _by_frames(self, weighed: list[Weighed]) -> list[Weighed]:
-        """A task keeps its weight in the window, and its batches divide that as one batch of them would."""
+        """Divide each task's weight in the window among its batches, as one batch of them all would."""
         trainer, compute = self._trainer, self._trainer.compute
         atoms, totals = self._atoms([each.batch for each in weighed]), np.zeros((len(trainer.tasks), 3))
         for (batch, weight, _, _), own in zip(weighed, atoms, strict=True):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..data import cells
-from ..data.order import Source
+from ..data.sampler import Source
 from ..input.settings import Settings, counts_epochs
 from ..passes import statistics
 from ..trainers import Variant, origin_of
@@ -18,7 +18,7 @@ from . import finite
 
 
 def _with_epochs_in_units(training: dict[str, Any], batches: float) -> dict[str, Any]:
-    """`training`, such that stock's count of a rank's batches for the epochs counts units of `batches`."""
+    """Return `training` with its epochs scaled, so that DeePMD-kit counts them in units of `batches`."""
     shrink = (1 - 1e-12) / batches  # stock rounds up, so a whole number must not come out just above
     if training.get("numb_epoch"):
         return {**training, "numb_epoch": training["numb_epoch"] * shrink}
@@ -29,7 +29,10 @@ def _with_epochs_in_units(training: dict[str, Any], batches: float) -> dict[str,
 def _with_epochs_counted(
     training: dict[str, Any], sources: dict[str, Source], batches: int
 ) -> dict[str, Any]:
-    """The same from the whole data. Stock counts a rank's shards, and so depends on the number of ranks."""
+    """Return `training` with its epochs as `numb_steps`, counted from the whole data.
+
+    DeePMD-kit counts a rank's shards, and so depends on the number of ranks.
+    """
     from deepmd.dpmodel.utils.training_utils import resolve_model_prob_from_epochs
 
     epochs = training.get("num_epoch_dict") or dict.fromkeys(sources, training["numb_epoch"])
@@ -42,7 +45,7 @@ def _with_epochs_counted(
 
 @contextmanager
 def constructing(variant: Variant, stock: Any, call: dict[str, Any], wanted: bool) -> Iterator[None]:
-    """Around the constructor of `stock`. `call` has its arguments, which this may change."""
+    """The context for the constructor of `stock`. `call` has its arguments, which this may change."""
     origin, training = origin_of(stock), call.get("config", {}).get("training", {})
     origin.training, origin.restart, origin.wanted = training, call.get("restart_model"), wanted
     origin.validating = call.get("config", {}).get("validating")

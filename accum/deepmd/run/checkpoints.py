@@ -19,7 +19,7 @@ FORMAT = 3
 
 
 def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
-    """It has no place in the order of frames, and its counters are inside the accumulator's state."""
+    """Convert format 1, which has no batch number, and keeps its counters in the accumulator's state."""
     return {
         **saved,
         "counters": {field.name: saved["state"]["counters"][field.name] for field in fields(Counters)},
@@ -27,7 +27,7 @@ def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_format_2(saved: dict[str, Any]) -> dict[str, Any]:
-    """It does not say how many frames and seconds the run has taken."""
+    """Convert format 2, which does not say how many frames and seconds the run has taken."""
     return {**saved, "tally": asdict(Tally(int(saved["clipped"]), int(saved["applied"]), None, None, None))}
 
 
@@ -39,7 +39,7 @@ def read(framework: Framework, path: Path | str) -> dict[str, Any]:
 
 
 def own_part(checkpoint: dict[str, Any], path: Path | str | None, step_unit: str) -> dict[str, Any]:
-    """What accum added, in today's format. Empty if stock wrote the checkpoint."""
+    """Return what accum added to a checkpoint, in today's format. It is empty if `dp` wrote the file."""
     if (saved := checkpoint.get(KEY)) is None:
         return {}
     if saved["format"] > FORMAT:
@@ -55,7 +55,7 @@ def own_part(checkpoint: dict[str, Any], path: Path | str | None, step_unit: str
 
 
 def resume_point(trainer: Trainer, step_unit: str) -> tuple[int, dict[str, Any]]:
-    """The position at which training goes on, and accum's own part of the checkpoint, which may be empty."""
+    """Return the position at which training goes on, and accum's part of the checkpoint, if any."""
     if not trainer.stock.restart_training:
         return 0, {}
     path = trainer.origin.restart
@@ -65,7 +65,7 @@ def resume_point(trainer: Trainer, step_unit: str) -> tuple[int, dict[str, Any]]
 
 
 def tally_of(saved: dict[str, Any], position: int) -> Tally:
-    """Stock's checkpoints have none."""
+    """Return the journal's totals at a checkpoint. Those of `dp` have none, so theirs are unknown."""
     if saved:
         return Tally(**saved["tally"])
     return Tally(frames=None, atoms=None, seconds=None) if position else Tally()

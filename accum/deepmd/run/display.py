@@ -1,4 +1,4 @@
-"""Errors of training and validation: in the log, in `lcurve.out` and on TensorBoard."""
+"""Shows the errors of training and validation in the log, in `lcurve.out` and on TensorBoard."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from ..passes import metrics
 from ..passes.driver import Driver
 from ..trainers import Trainer
 from .feeds import Feed
-from .finite import Culprits
+from .finite import NonFiniteFrames
 from .schedule import Schedule, Span
 
 
 class _Mean:
-    """Of the errors that are displayed."""
+    """A weighted mean of the errors that are displayed."""
 
     def __init__(self) -> None:
         self.sums: Counter[str] = Counter()
@@ -36,21 +36,21 @@ class _Mean:
 
 
 class Display:
-    """Open until `stack` closes."""
+    """Shows a run's errors when they are due. Its files stay open until `stack` closes."""
 
     def __init__(
         self,
         trainer: Trainer,
         driver: Driver,
         feed: Feed,
-        culprits: Culprits,
+        bad_frames: NonFiniteFrames,
         schedule: Schedule,
         start: int,
         stack: ExitStack,
     ) -> None:
         stock = trainer.stock
         self._trainer, self._driver, self._settings = trainer, driver, schedule.settings
-        self._feed, self._culprits = feed, culprits
+        self._feed, self._bad_frames = feed, bad_frames
         self._timer = trainer.monitor.clock(start, schedule.end)
         self._averages = getattr(stock, "disp_avg", False)
         self._trained: dict[str, _Mean] = defaultdict(_Mean)  # since the last row
@@ -76,7 +76,7 @@ class Display:
         )
 
     def gradients(self, span: Span, task: str, update: Update) -> None:
-        """Call it while the clipped gradients are in place."""
+        """Send the gradients' norms to TensorBoard. Call it while the clipped gradients are in place."""
         clip = self._settings.max_grad_norm
         if not (clip and self._board_due(span)) or (norms := self._trainer.monitor.gradient_norms()) is None:
             return
@@ -108,7 +108,7 @@ class Display:
         records = [record.on_host() for record in self._driver.records]
         if of_all_ranks:
             records = [record for theirs in self._trainer.framework.gather(records) for record in theirs]
-        # Stock ends the run when it logs a NaN, which `nonfinite` has already dealt with.
+        # Stock ends the run when it logs a NaN, which `nonfinite` has already assigned with.
         finite = [record for record in records if math.isfinite(record.errors.get("rmse", 0.0))]
         return metrics.pool(finite, task) or dict.fromkeys(metrics.pool(records, task), math.inf)
 
@@ -126,7 +126,7 @@ class Display:
                     bad = math.isnan(sampled.get("rmse", 0.0))  # `nonfinite` meets it when it is trained on
                     self._trained[task].add(dict.fromkeys(sampled, math.inf) if bad else sampled)
                 for batch in self._feed.validation(task, turn):
-                    if self._culprits.admits(batch, errors := self._driver.evaluate(batch, rate)):
+                    if self._bad_frames.admits(batch, errors := self._driver.evaluate(batch, rate)):
                         mean.add(errors, trainer.monitor.validation_weight(batch))
                 valid[task] = mean.errors() or {name: math.nan for name in errors if "l2_" not in name}
                 trained[task] = self._trained[task].errors() or dict.fromkeys(valid[task], math.nan)

@@ -11,8 +11,8 @@ import numpy as np
 
 from ... import NonFiniteError
 from ...backends.framework import Framework
-from ..data.batch import Batch, Frame, has_frames
-from ..data.order import Order, Source
+from ..data.batch import Frame, LoadedBatch, has_frames
+from ..data.sampler import Sampler, Source
 from ..input.settings import Settings
 from ..internals import log
 from ..trainers import Trainer
@@ -23,13 +23,13 @@ _NAMED = 3
 
 
 def _array(framework: Framework, value: Any) -> Any:
-    """None for what is no array of real numbers."""
+    """Return `value` as a NumPy array, or None if it is no array of real numbers."""
     array = framework.numpy(value) if isinstance(value, framework.lib.Tensor) else value
     return array if isinstance(array, np.ndarray) and array.dtype.kind == "f" else None
 
 
 def first_bad(framework: Framework, state: Mapping[str, Any]) -> str | None:
-    """The first parameter or buffer that is not finite."""
+    """Return the name of the first value that is not finite."""
     for name, value in state.items():
         if (array := _array(framework, value)) is not None and not np.isfinite(array).all():
             return name
@@ -40,7 +40,8 @@ def _describe(frame: Frame, name: str) -> str:
     return f"{name} of frame {frame.number} in {frame.path}"
 
 
-def in_batch(framework: Framework, batch: Batch) -> Iterator[str]:
+def in_batch(framework: Framework, batch: LoadedBatch) -> Iterator[str]:
+    """Describe each array of a batch that is not finite, with its frame if that is known."""
     for name, value in {**batch.inputs, **batch.labels}.items():
         if (array := _array(framework, value)) is None or (good := np.isfinite(array)).all():
             continue
@@ -57,16 +58,16 @@ def in_batch(framework: Framework, batch: Batch) -> Iterator[str]:
 def _in_sources(framework: Framework, sources: Iterable[Source], seed: int) -> list[str]:
     """Reads the frames in the order in which the statistics took them, until it finds one."""
     deadline = time.monotonic() + _SEARCH_SECONDS
-    decks = [
-        (source, order, index, deck.batches)
+    pools = [
+        (source, sampler, index, pool.batches)
         for source in sources
-        for order in [Order({"": source}, seed, "statistics")]
-        for index, deck in enumerate(source.decks)
+        for sampler in [Sampler({"": source}, seed, "statistics")]
+        for index, pool in enumerate(source.pools)
     ]
     for turn in itertools.count():
-        if not (decks := [deck for deck in decks if turn < deck[-1]]) or time.monotonic() > deadline:
+        if not (pools := [pool for pool in pools if turn < pool[-1]]) or time.monotonic() > deadline:
             break
-        frames = [(s, frame) for s, order, index, _ in decks for frame in order.of_deck("", index, turn)]
+        frames = [(s, frame) for s, sampler, index, _ in pools for frame in sampler.of_pool("", index, turn)]
         names = [(frame, first_bad(framework, source.read([frame]))) for source, frame in frames]
         if found := [_describe(frame, name) for frame, name in names if name]:
             return found
@@ -74,12 +75,14 @@ def _in_sources(framework: Framework, sources: Iterable[Source], seed: int) -> l
 
 
 def sentence(found: Iterable[str]) -> str:
+    """Return a sentence that names the first few of `found`, or nothing if there are none."""
     names = list(dict.fromkeys(found))
     more = f"; and {len(names) - _NAMED} more" * (len(names) > _NAMED)
     return f" Not finite in the data: {'; '.join(names[:_NAMED])}{more}." if names else ""
 
 
 def bad_start(what: str, framework: Framework, sources: Iterable[Source], seed: int) -> NonFiniteError:
+    """Return the error for statistics or a model that are not finite, with the frames behind that."""
     found = sentence(_in_sources(framework, sources, seed))
     advice = (
         " The initial statistics take such frames in, so no setting can leave them out. Mend or remove them"
@@ -90,7 +93,7 @@ def bad_start(what: str, framework: Framework, sources: Iterable[Source], seed: 
 
 
 def check_start(trainer: Trainer) -> None:
-    """Every rank calls it."""
+    """Raise `NonFiniteError` if the model is not finite before training. Every rank calls it."""
     held = itertools.chain(trainer.inner.named_parameters(), trainer.inner.named_buffers())
     own = {name: value.to_local() if hasattr(value, "to_local") else value for name, value in held}
     if name := next(filter(None, trainer.framework.gather(first_bad(trainer.framework, own))), None):
@@ -99,7 +102,7 @@ def check_start(trainer: Trainer) -> None:
         raise bad_start(what, trainer.framework, sources, trainer.origin.seed)
 
 
-class Culprits:
+class NonFiniteFrames:
     """Names the frames behind what `nonfinite` skips, drops or stops for."""
 
     def __init__(self, trainer: Trainer, settings: Settings) -> None:
@@ -114,18 +117,18 @@ class Culprits:
             self._named.update(dict.fromkeys(new))
             log.warning("accum: %s%s", text, sentence(new))
 
-    def _in(self, window: Iterable[Batch]) -> list[str]:
+    def _in(self, window: Iterable[LoadedBatch]) -> list[str]:
         return [found for batch in window for found in in_batch(self._trainer.framework, batch)]
 
     def _of_all_ranks(self, found: list[str]) -> str:
         return sentence(itertools.chain(*self._trainer.framework.gather(found)))
 
-    def trained(self, window: Iterable[Batch], applied: bool) -> None:
+    def trained(self, window: Iterable[LoadedBatch], applied: bool) -> None:
         if not applied or self._mode == "drop":
             self._warn(f'{KEY} "{self._mode}" leaves out training data.', self._in(window))
 
-    def reworded(self, error: NonFiniteError, window: Iterable[Batch], position: int) -> NonFiniteError:
-        """The engine's error in the input's terms. Every rank calls it."""
+    def reworded(self, error: NonFiniteError, window: Iterable[LoadedBatch], position: int) -> NonFiniteError:
+        """Return the engine's error in the input's terms. Every rank calls it."""
         found = self._of_all_ranks(self._in(window))
         if self._lenient:
             return NonFiniteError(f"{error}{found}")
@@ -136,13 +139,13 @@ class Culprits:
         )
 
     def no_update(self, windows: int) -> NonFiniteError:
-        """Every rank calls it."""
+        """Return the error for a run that skipped all its windows. Every rank calls it."""
         return NonFiniteError(
             f"All {windows} windows were skipped, so nothing was trained and no final model was saved."
             f"{self._of_all_ranks(list(self._named))} Check the data and the rate."
         )
 
-    def admits(self, batch: Batch, errors: Mapping[str, float]) -> bool:
+    def admits(self, batch: LoadedBatch, errors: Mapping[str, float]) -> bool:
         """Whether a batch that is not trained on counts in the displayed errors."""
         found = self._in([batch])
         if not found and not np.isnan(errors.get("rmse", 0.0)):

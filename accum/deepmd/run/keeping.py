@@ -15,12 +15,14 @@ from ..trainers import Origin
 _ROW = re.compile(rb'\s*(\d+)\s|.*"position": (\d+)\D')
 
 
-class Keeper:
-    """For a run that goes on from `position`, or with None starts afresh."""
+class FolderCleaner:
+    """Moves an earlier run's files aside, for a run that goes on from `position` or, with None, starts
+    afresh.
+    """
 
     def __init__(self, outputs: Outputs, origin: Origin, position: int | None) -> None:
         self._outputs, self._origin, self._attic, self._position = outputs, origin, origin.attic, position
-        self._lent: list[Path] = []
+        self._sources: list[Path] = []
 
     def make_room(self) -> None:
         outputs = self._outputs
@@ -40,18 +42,18 @@ class Keeper:
             log.warning(notice)
 
     def saved(self, position: int) -> None:
-        """The run has a checkpoint of its own, so the one that it started from can go."""
-        for path in self._lent:
+        """Delete the checkpoint that the run started from, which has a copy, now that the run has its own."""
+        for path in self._sources:
             if not path.stem.endswith(f"-{position}"):
                 path.unlink(missing_ok=True)
-        self._lent = []
+        self._sources = []
 
     def _is_source(self, path: Path) -> bool:
         source = self._origin.restart or self._origin.weights
         return bool(source) and Path(source or "").exists() and path.samefile(source or "")
 
     def _clear_checkpoints(self, prefix: Path, own: int | None) -> None:
-        """Those up to `own` are this run's past, and stay."""
+        """Move checkpoints aside, but for those up to `own`, which are this run's past."""
         outputs, link = self._outputs, self._outputs.link(prefix)
         for scratch in outputs.folder.glob(f".{glob.escape(prefix.name)}-*.partial"):  # of a killed save
             scratch.unlink(missing_ok=True)
@@ -62,13 +64,13 @@ class Keeper:
         if link.is_file() and not link.is_symlink():
             self._attic.copy(link) if past or self._is_source(link) else self._attic.move(link)
         # The same command must work again if it is killed before its first save.
-        lent = [path for path in others if self._is_source(path)]
-        self._lent += lent
+        sources = [path for path in others if self._is_source(path)]
+        self._sources += sources
         # The oldest first, so that a kill in between leaves --resume the newest.
-        kept = [self._attic.copy(path) if path in lent else self._attic.move(path) for path in others]
+        kept = [self._attic.copy(path) if path in sources else self._attic.move(path) for path in others]
         if kept and not (beside := kept[-1].with_name(link.name)).exists():
             files.link(beside, kept[-1])
-        if stays := (past or lent):
+        if stays := (past or sources):
             files.publish(stays[-1], prefix, pointer)
         elif kept:
             if link.is_symlink() and not link.exists():

@@ -14,7 +14,7 @@ from ... import AccumError, Accumulator, ConfigError, Counters, NonFiniteError, 
 from ...runs import files, launcher, signals
 from ...runs.journal import Journal
 from .. import curves
-from ..data.batch import Hand
+from ..data.batch import RankBatches
 from ..input.outputs import Outputs
 from ..input.settings import Settings, length_of
 from ..internals import log
@@ -24,7 +24,7 @@ from ..trainers import Trainer, variant_of
 from . import checkpoints, finite, reporting
 from .display import Display
 from .feeds import feed_for
-from .keeping import Keeper
+from .keeping import FolderCleaner
 from .schedule import Schedule, Span
 from .stopping import Abandoned, Stopper
 
@@ -76,7 +76,7 @@ class Loop:
         tally = checkpoints.tally_of(saved, self.position)
         self._journal = Journal(path, settings.step_unit, settings.max_grad_norm, tally)
         self._frames = self._atoms = 0  # of this rank, since the ranks last pooled them
-        self._stopper, self._culprits = Stopper(trainer), finite.Culprits(trainer, settings)
+        self._stopper, self._bad_frames = Stopper(trainer), finite.NonFiniteFrames(trainer, settings)
         self._driver = Driver(trainer, settings, self._stopper, self._after_update)
         self._show_gradients: Callable[[Update], None] = lambda _: None
         self.acc = self._driver.acc
@@ -104,14 +104,16 @@ class Loop:
             stack.enter_context(reporting.engine_log())
             stack.enter_context(self._feed.reading())
             finite.check_start(trainer)  # also the point by which every rank has read its checkpoint
-            hands = self._feed.hands(self.schedule.numbers(self.position, self._index, self._batches))
-            for hand in (first := list(itertools.islice(hands, 1))):  # so that the opening line has the limit
-                self._driver.size_up(hand.batches, trainer.compute.rate(self.position))
-            self._keeper = self._announce()
+            batches = self._feed.windows(self.schedule.numbers(self.position, self._index, self._batches))
+            for local in (
+                first := list(itertools.islice(batches, 1))
+            ):  # so that the opening line has the limit
+                self._driver.size_up(local.batches, trainer.compute.rate(self.position))
+            self._cleaner = self._announce()
             stack.enter_context(trainer.compute.updating())
             stack.enter_context(trainer.saving.saving_through(self._write_checkpoint))
             display = Display(
-                trainer, self._driver, self._feed, self._culprits, self.schedule, self.position, stack
+                trainer, self._driver, self._feed, self._bad_frames, self.schedule, self.position, stack
             )
             profile = stack.enter_context(trainer.monitor.profiling(windows))
             bar = reporting.progress(self._index + windows, self._index, "update", trainer.rank == 0)
@@ -121,18 +123,18 @@ class Loop:
             updates = 0 if trainer.origin.resumed else self.acc.counters.updates
             trainer.wrapper.train()
             self._journal.start()
-            for hand in itertools.chain(first, hands):
+            for local in itertools.chain(first, batches):
                 profile()
                 span = self.schedule.span(self.position, self._index)
-                note_frames(span.start, hand.batches)
+                note_frames(span.start, local.batches)
                 try:
-                    self.train(span, hand, display)
+                    self.train(span, local, display)
                 except Abandoned:
                     self._save()
                     self._stop(", and the window after it was abandoned")
                 advance_bar()
                 if span.stop == end and self.acc.counters.updates == updates:
-                    raise self._culprits.no_update(windows)
+                    raise self._bad_frames.no_update(windows)
                 self._between_windows(span, display)
             if self._bias_due:
                 with statistics.in_pieces(trainer.package, self.settings):
@@ -160,7 +162,7 @@ class Loop:
         if failure := self._first(failure):
             raise ConfigError(failure)
 
-    def _announce(self) -> Keeper:
+    def _announce(self) -> FolderCleaner:
         """Say what will be done, and make room for it."""
         trainer, stock, origin, outputs = (
             self.trainer,
@@ -168,7 +170,7 @@ class Loop:
             self.trainer.origin,
             self._outputs(),
         )
-        keeper = Keeper(outputs, origin, self.position if stock.restart_training else None)
+        cleaner = FolderCleaner(outputs, origin, self.position if stock.restart_training else None)
         if trainer.rank == 0:
             line = reporting.startup_line(trainer, self.schedule, self.position, self._index)
             advice = self._driver.advice(self._feed.typical_atoms(), self.schedule.acc_freq(self._index))
@@ -177,13 +179,13 @@ class Loop:
             reporting.report_order(trainer, self._feed.fingerprint, self._saved, self.position, self._batches)
             with files.writing(outputs.folder):
                 outputs.prefix.parent.mkdir(parents=True, exist_ok=True)
-                keeper.make_room()
-        return keeper
+                cleaner.make_room()
+        return cleaner
 
     def _between_windows(self, span: Span, display: Display) -> None:
         trainer, stopper, last = self.trainer, self._stopper, span.stop == self.schedule.end
         failed = (trainer.ranks == 1 or display.due(span)) and any(
-            stopper.gather(bool(self._culprits.failure))
+            stopper.gather(bool(self._bad_frames.failure))
         )
         stopping = bool(stopper.signal) and not last
         validates = trainer.monitor.validates_fully(span.start, span.stop)
@@ -197,29 +199,29 @@ class Loop:
         if failed or stopping or last or span.crosses(trainer.stock.save_freq):
             self._save(span.start)
         if failed:
-            raise NonFiniteError(self._first(self._culprits.failure))
+            raise NonFiniteError(self._first(self._bad_frames.failure))
         if stopping:
             self._stop()
 
-    def train(self, span: Span, hand: Hand, display: Display) -> None:
+    def train(self, span: Span, local: RankBatches, display: Display) -> None:
         """One window, at the rate of its first position."""
         trainer, rate = self.trainer, self.trainer.compute.rate(span.start)
-        self._show_gradients = lambda update: display.gradients(span, hand.task, update)
+        self._show_gradients = lambda update: display.gradients(span, local.task, update)
         trainer.compute.set_rate(rate)
         try:
             with self._stopper.window(self._driver.rejoin, self.acc.discard):
-                update = self._driver.run(hand, rate)
+                update = self._driver.run(local, rate)
         except NonFiniteError as error:
-            raise self._culprits.reworded(error, hand.batches, span.start) from None
-        self._culprits.trained(hand.batches, update.applied)
+            raise self._bad_frames.reworded(error, local.batches, span.start) from None
+        self._bad_frames.trained(local.batches, update.applied)
         self.position, self._batches = span.stop, self._batches + self.schedule.total(span)
         self._journal.count(update)
-        for batch in (batch for batch in hand.batches if not batch.part.place):  # a shared one counts once
+        for batch in (batch for batch in local.batches if not batch.part.place):  # a shared one counts once
             self._frames += batch.frames
             self._atoms += sum([frame.atoms for frame in batch.source] or batch.atoms)
         if display.due(span):
             self._record(span, update)
-        display.window(span, hand.task, update)
+        display.window(span, local.task, update)
 
     def _after_update(self, update: Update) -> None:
         self.trainer.compute.after_update()
@@ -277,7 +279,7 @@ class Loop:
         # Also a barrier: a launcher kills all ranks once one exits.
         if failure := self._first(failure):
             raise AccumError(failure)
-        self._keeper.saved(self.position)
+        self._cleaner.saved(self.position)
 
     def _first(self, failure: str) -> str:
         """That of the first rank which has one."""

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ... import Update
-from ..data.batch import Batch
+from ..data.batch import LoadedBatch
 from ..internals import log
 from ..trainers import Trainer
 from .schedule import Schedule
@@ -33,10 +33,10 @@ def _frames_in_a_batch(trainer: Trainer, ordered: bool) -> tuple[list[int], floa
     for task, chance in zip(trainer.tasks, chances, strict=True):
         source = sources[task, True]
         total = sum(source.shares)
-        for deck, share in zip(source.decks, source.shares, strict=True):
+        for pool, share in zip(source.pools, source.shares, strict=True):
             if chance and share:
-                sizes += [min(stretch) * source.draws for stretch in deck.stretches]
-                mean += chance * share / total * source.draws * deck.frames / deck.batches
+                sizes += [min(stretch) * source.draws for stretch in pool.stretches]
+                mean += chance * share / total * source.draws * pool.frames / pool.batches
     return sizes, mean if ordered else None
 
 
@@ -60,7 +60,7 @@ def startup_line(trainer: Trainer, schedule: Schedule, position: int, index: int
 
 
 def updates_of_dp(trainer: Trainer, schedule: Schedule, position: int, index: int) -> str:
-    """A sentence for the opening line, unless `dp` would make as many updates from here on."""
+    """Return a sentence for the opening line, unless `dp` would make as many updates from here on."""
     batches = trainer.origin.epoch_batches or 1  # to a position, if the length is in epochs
     every = schedule.settings.acc_freq if trainer.package.stock_accumulates else 1
     count = round(schedule.end * batches) // every - round(position * batches) // every
@@ -72,7 +72,7 @@ def updates_of_dp(trainer: Trainer, schedule: Schedule, position: int, index: in
 def report_order(
     trainer: Trainer, fingerprint: str, saved: dict[str, Any], position: int, batch: int
 ) -> None:
-    """Which order of frames the run takes, and how that differs from the checkpoint's."""
+    """Log which order of frames the run takes, and how that differs from the checkpoint's."""
     seed = trainer.origin.seed
     if not fingerprint:
         if position:
@@ -93,14 +93,14 @@ def report_order(
 
 
 @contextmanager
-def frame_record(rank: int) -> Iterator[Callable[[int, list[Batch]], None]]:
-    """A function that notes a window's frames in the file that DeePMD-kit's SAMPLER_RECORD asks for."""
+def frame_record(rank: int) -> Iterator[Callable[[int, list[LoadedBatch]], None]]:
+    """Give a function that notes a window's frames in the file that SAMPLER_RECORD asks for."""
     if not os.environ.get("SAMPLER_RECORD"):
         yield lambda position, window: None
         return
     with open(f"Sample_rank_{rank}.txt", "w", buffering=1) as file:
 
-        def note(position: int, window: list[Batch]) -> None:
+        def note(position: int, window: list[LoadedBatch]) -> None:
             for batch in window:
                 for system, frames in itertools.groupby(batch.source, lambda frame: frame.system):
                     file.write(f"Step {position}: sample system{system}  frame{[f.number for f in frames]}\n")
@@ -137,7 +137,7 @@ def engine_log() -> Iterator[None]:
 
 @contextmanager
 def progress(total: int, done: int, unit: str, show: bool = True) -> Iterator[Callable[[], object]]:
-    """A function that advances a bar by one. There is a bar only on a terminal."""
+    """Give a function that advances a progress bar by one. There is a bar only on a terminal."""
     if not (show and sys.stderr.isatty()):
         yield lambda: None
         return

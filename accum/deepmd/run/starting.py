@@ -23,9 +23,11 @@ _ARCHIVES = (".pth", ".pte", ".pt2")
 
 
 @dataclass
-class Start:
+class StartingPoint:
+    """How a command starts: from which checkpoint, with which model, or not at all."""
+
     flags: dict[str, Any] = field(default_factory=dict)
-    """What changes in the arguments of stock's `train`."""
+    """The arguments of DeePMD-kit's `train` that change."""
     warnings: list[str] = field(default_factory=list)
     resumed: bool = False
     finished: str = ""
@@ -35,13 +37,13 @@ class Start:
 
 
 def _file(variant: Variant, flag: str, name: str) -> Path:
-    """Stock takes a prefix for these two flags."""
+    """Return the file that a flag names. `--init-model` and `--restart` may leave out the suffix."""
     bare = flag in ("init_model", "restart") and not name.endswith((variant.suffix, ".pte", ".pt2"))
     return Path(name + variant.suffix * bare)
 
 
 def check_sources(variant: Variant, flags: Mapping[str, Any], step_unit: str) -> dict[str, tuple[Path, Any]]:
-    """The checkpoints that the flags name, by flag."""
+    """Load and check the checkpoints that the flags name, and return them by flag."""
     found = {}
     for flag in filter(flags.get, _SOURCES):
         path, given = _file(variant, flag, flags[flag]), f"--{flag.replace('_', '-')} {flags[flag]}"
@@ -66,7 +68,7 @@ def check_sources(variant: Variant, flags: Mapping[str, Any], step_unit: str) ->
 @contextmanager
 def claimed(
     variant: Variant, flags: Mapping[str, Any], content: dict[str, Any], resume: bool = False
-) -> Iterator[Start]:
+) -> Iterator[StartingPoint]:
     """Holds the run's folder, and writes nothing else. `resume` is the flag; `content` is a checked input."""
     from deepmd.utils import argcheck
 
@@ -84,7 +86,7 @@ def claimed(
         yield start
 
 
-def _go_on_with(start: Start, model: dict[str, Any], path: Path, checkpoint: Any, *free: str) -> None:
+def _go_on_with(start: StartingPoint, model: dict[str, Any], path: Path, checkpoint: Any, *free: str) -> None:
     identity.require_same(model, checkpoint, path, free)
     if (pinned := identity.with_saved_sel(model, identity.saved_model(checkpoint))) != model:
         start.model = pinned
@@ -97,8 +99,8 @@ def _choose(
     resume: bool,
     outputs: Outputs,
     training: Mapping[str, Any],
-) -> Start:
-    start, settings = Start(), Settings.of(content["training"])
+) -> StartingPoint:
+    start, settings = StartingPoint(), Settings.of(content["training"])
     borrowed = flags.get("use_pretrain_script") and any(flags.get(f) for f in _SOURCES if f != "restart")
     model = content["model"] if borrowed else checks.full_model(variant, content)
     if flags.get("restart") and not resume:  # a checkpoint that is named by its number outranks the key
@@ -135,6 +137,7 @@ def _choose(
 
 
 def _newest(variant: Variant, outputs: Outputs, warnings: list[str]) -> tuple[Path, Any] | None:
+    """Return the newest checkpoint that a run can go on from, and add a warning for each newer one."""
     framework, bare = variant.framework, outputs.link(outputs.prefix)
     paths = list(reversed(outputs.checkpoints(outputs.prefix).values()))
     if bare.is_file() and not bare.is_symlink():  # a copy of a run has a file for the link
@@ -156,7 +159,7 @@ def _newest(variant: Variant, outputs: Outputs, warnings: list[str]) -> tuple[Pa
 
 
 def _is_finished(outputs: Outputs, training: Mapping[str, Any], path: Path, saved: Mapping[str, Any]) -> bool:
-    """Only once its last save is whole: a kill may have come between that save's files."""
+    """Whether the run has ended and its last save is whole. A kill may come between that save's files."""
     number = outputs.number_of(path)
     position, end = saved.get("position", number) or 0, training.get("numb_steps")
     if saved.get("bias_due") or (

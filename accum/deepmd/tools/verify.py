@@ -18,8 +18,8 @@ from ...backends import device_of
 from ...errors import says_out_of_memory
 from ...passes import measuring
 from ..data import merging
-from ..data.batch import Batch
-from ..data.order import Pick
+from ..data.batch import LoadedBatch
+from ..data.sampler import BatchSpec
 from ..input.settings import Settings
 from ..passes import weighing
 from ..passes.driver import Driver, Gate
@@ -47,7 +47,7 @@ class Outcome(NamedTuple):
 class Reference(NamedTuple):
     """What the recipe asks for, in DeePMD-kit's own terms."""
 
-    losses: list[tuple[Batch, float]]
+    losses: list[tuple[LoadedBatch, float]]
     """Each batch, and its share of the window."""
     words: str
 
@@ -90,26 +90,26 @@ class Verifier:
             self._device.wait()
             return Outcome(time.perf_counter() - start, added() / 1e6, self._gradient)
 
-    def _choose(self, task: str, count: int) -> list[Pick]:
+    def _choose(self, task: str, count: int) -> list[BatchSpec]:
         """Batches that have something to learn from. If they count as one, such as one batch can hold."""
-        chosen: list[tuple[Pick, Batch]] = []
+        chosen: list[tuple[BatchSpec, LoadedBatch]] = []
         teaches: dict[frozenset[str], bool] = {}
         for turn in range(count + _MOST_PASSED_OVER):
-            if (batch := self._feed.now(pick := self._feed.pick(task, turn))) is None:
+            if (batch := self._feed.now(spec := self._feed.spec(task, turn))) is None:
                 continue
             if batch.found not in teaches:
                 teaches[batch.found] = self._teaches(batch)
             as_one = chosen and task in self._driver.weigher.as_one
             if teaches[batch.found] and (not as_one or self._joins(chosen[0][1], batch)):
-                chosen.append((pick, batch))
+                chosen.append((spec, batch))
             if len(chosen) == count:
-                return [pick for pick, _ in chosen]
+                return [spec for spec, _ in chosen]
         raise ConfigError(
             f"Only {len(chosen)} of {turn + 1} batches have the labels that the loss trains on, and "
             "frames that min_pair_dist leaves. Check the data and the loss's prefactors."
         )
 
-    def _teaches(self, batch: Batch) -> bool:
+    def _teaches(self, batch: LoadedBatch) -> bool:
         rate = 0.37 * self._rate  # at which no prefactor is 0 by chance
         with self._driver.acc.paused():
             loss = self._driver.loss_of(batch, rate)[0].item()
@@ -120,13 +120,13 @@ class Verifier:
             )
         return loss != 0
 
-    def _joins(self, first: Batch, other: Batch) -> bool:
+    def _joins(self, first: LoadedBatch, other: LoadedBatch) -> bool:
         masked = self._trainer.compute.terms(first.task).masked
         periodic = {batch.inputs.get("box") is None for batch in (first, other)}
         sizes = len(periodic) == 1 if first.is_ragged else first.width == other.width or masked
         return sizes and weighing.can_join(first, other)
 
-    def _are_alike(self, batches: list[Batch]) -> bool:
+    def _are_alike(self, batches: list[LoadedBatch]) -> bool:
         """Whether every frame has the same atoms and labels, and counts the same."""
         kinds = {
             (merging.likeness({"atype": row}), batch.inputs.get("box") is None)
@@ -139,8 +139,8 @@ class Verifier:
         same = all(weighing.can_join(batches[0], batch) for batch in batches)
         return same and len(kinds) == 1 and math.isclose(min(each), max(each))
 
-    def _reference(self, picks: list[Pick]) -> Reference:
-        batches, weigher = [batch for pick in picks if (batch := self._feed.now(pick))], self._driver.weigher
+    def _reference(self, specs: list[BatchSpec]) -> Reference:
+        batches, weigher = [batch for spec in specs if (batch := self._feed.now(spec))], self._driver.weigher
         task, frames = batches[0].task, sum(batch.frames for batch in batches)
         if (
             len(batches) == 1
@@ -174,10 +174,10 @@ class Verifier:
                 (loss * share).backward()
             self._keep_gradient()
 
-    def _largest_that_fits(self, picks: list[Pick]) -> tuple[list[Pick], Reference, Outcome]:
+    def _largest_that_fits(self, specs: list[BatchSpec]) -> tuple[list[BatchSpec], Reference, Outcome]:
         """The driver's limit is "auto" here, so that the plain passes are not what kills the process."""
         while True:
-            outcome, reference = None, self._reference(picks)
+            outcome, reference = None, self._reference(specs)
             batches = [batch for batch, _ in reference.losses]
             self._driver.size_up(batches, self._rate)
             try:
@@ -187,21 +187,21 @@ class Verifier:
                 if not says_out_of_memory(error):
                     raise
             if all(self._framework.gather(bool(outcome))) and outcome:
-                return picks, reference, outcome
-            frames = [len(pick.frames) for pick in picks]
+                return specs, reference, outcome
+            frames = [len(spec.frames) for spec in specs]
             if sum(frames) == 1:
                 raise ConfigError(
                     f"{batches[0].describe(0)} does not fit in memory without accum, so there is nothing to "
                     "compare with. Verify on smaller frames: they are cut too."
                 )
             self._say(f"{sum(frames)} frames do not fit in memory without accum, so this compares on fewer.")
-            halves = [pick._replace(frames=pick.frames[: (len(pick.frames) + 1) // 2]) for pick in picks]
-            picks = halves if max(frames) > 1 else picks[: (len(picks) + 1) // 2]
+            halves = [spec._replace(frames=spec.frames[: (len(spec.frames) + 1) // 2]) for spec in specs]
+            specs = halves if max(frames) > 1 else specs[: (len(specs) + 1) // 2]
 
-    def _run(self, picks: list[Pick], settings: Settings) -> tuple[Outcome, int]:
+    def _run(self, specs: list[BatchSpec], settings: Settings) -> tuple[Outcome, int]:
         """The quicker of two runs after one that pays for start-up, and its micro-steps."""
         self._use(settings)
-        work = partial(self._driver.run, self._feed.hand_of(picks), self._rate)
+        work = partial(self._driver.run, self._feed.batches_of(specs), self._rate)
         with self._trainer.compute.updating():
             passes = work().micro_steps
             return min((self._measure(work) for _ in range(2)), key=lambda each: each.seconds), passes
@@ -225,12 +225,12 @@ class Verifier:
             self._say(f"The input accumulates nothing, so this checks acc_freq {count}.")
         self._use(dataclasses.replace(settings, max_atoms="auto"))
         with self._framework.precisions() as precisions:
-            picks, reference, plain = self._largest_that_fits(self._choose(task, count))
-        sizes, runs = sorted({frame.atoms for pick in picks for frame in pick.frames}), {}
+            specs, reference, plain = self._largest_that_fits(self._choose(task, count))
+        sizes, runs = sorted({frame.atoms for spec in specs for frame in spec.frames}), {}
         ways = self._ways(task, settings, sizes[-1])
         with reporting.progress(len(ways), 0, "check", trainer.rank == 0) as advance:
             for way, own in ways.items():
-                runs[way] = self._run(picks, own)
+                runs[way] = self._run(specs, own)
                 advance()
         precisions |= {str(p.dtype).split(".")[-1] for p in self._params}
         if "float32" not in precisions:

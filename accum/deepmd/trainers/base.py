@@ -1,4 +1,4 @@
-"""A stock trainer as accum sees it: its facts, and a part for each job."""
+"""One of DeePMD-kit's trainers as accum sees it: its attributes, and an object for each of its jobs."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from .view import Package, View
 
 @dataclass(frozen=True, kw_only=True)
 class Variant(Package):
-    """A package, and how each job is done in it."""
+    """One of DeePMD-kit's backends, with the class that does each job for it."""
 
     setup_type: type[Setup]
     data: type[Data]
@@ -31,7 +31,7 @@ class Variant(Package):
 
 
 class Trainer(View):
-    """accum runs its own loop, and calls stock for each thing that is done in it."""
+    """A trainer of DeePMD-kit's, divided into the jobs for which accum's own loop calls it."""
 
     def __init__(self, stock: Any, variant: Variant) -> None:
         patches.TABLE.warn_if_untested("Check your input with `accum verify`.", log.warning)

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from ..data import terms
-from ..data.batch import Batch
+from ..data.batch import LoadedBatch
 from .view import Job, Scope
 
 _LOSS_TYPES = {
@@ -23,6 +23,8 @@ _LOSS_TYPES = {
 
 
 class Compute(Job, ABC):
+    """Runs a trainer's model and loss, and sets the rate of its optimizer."""
+
     def terms_of(self, kind: str, loss_func: str | None, label: str = "") -> terms.Terms:
         return terms.terms_of(kind, loss_func, label)
 
@@ -32,7 +34,7 @@ class Compute(Job, ABC):
         return self.terms_of(kind, getattr(loss, "loss_func", None), getattr(loss, "label_name", ""))
 
     def knows_loss(self, task: str) -> bool:
-        """Whether it is one of stock's that hands the batch's inputs to the model as they are."""
+        """Whether the loss is one of DeePMD-kit's that gives the batch's inputs to the model as they are."""
         kind = type(self.view.of_task("loss", task))
         return kind.__name__ in _LOSS_TYPES and kind.__module__.startswith("deepmd.")
 
@@ -41,7 +43,7 @@ class Compute(Job, ABC):
         return list(getattr(atomic, "atom_exclude_types", None) or ())
 
     def scaled_flag(self, label: Any, factor: float) -> Any:
-        """A `find_*` label that multiplies its term by `factor`."""
+        """Return a `find_*` label that multiplies its term by `factor`."""
         return float(label) * factor
 
     def rate(self, position: int) -> float:
@@ -50,21 +52,21 @@ class Compute(Job, ABC):
     @abstractmethod
     def set_rate(self, rate: float) -> None: ...
 
-    def forward(self, batch: Batch, rate: Any, learning: bool = True) -> tuple[Any, dict[str, Any]]:
-        """The loss, and the errors that stock displays. `rate` sets the loss's prefactors."""
+    def forward(self, batch: LoadedBatch, rate: Any, learning: bool = True) -> tuple[Any, dict[str, Any]]:
+        """Return the loss, and the errors that DeePMD-kit displays. `rate` sets the loss's prefactors."""
         if batch.seed is not None:
             self.view.framework.seed(batch.seed)
         model = self.view.wrapper if learning else self.view.inner
         return model(**batch.inputs, cur_lr=rate, label=batch.labels, task_key=batch.task)[1:]
 
     def predicting(self) -> Scope:
-        """What the wrapper's `forward` has around the model's."""
+        """Return the context that the wrapper's `forward` puts around the model's."""
         return nullcontext()
 
     def updating(self) -> Scope:
-        """Around training, or anything else that steps the optimizer."""
+        """Return the context for training, and for anything else that steps the optimizer."""
         return nullcontext()
 
     def after_update(self) -> None:
-        """Move whatever follows the weights."""
+        """Update whatever follows the weights, such as their moving average."""
         return

@@ -1,4 +1,4 @@
-"""A trainer's data: as sources for accum's order, and through stock's own loaders."""
+"""A trainer's data: as sources for accum's sampler, and through DeePMD-kit's own loaders."""
 
 from __future__ import annotations
 
@@ -9,23 +9,25 @@ from typing import Any
 import numpy as np
 
 from .. import patches
-from ..data.batch import Batch, Frame
-from ..data.order import Pick, Source
+from ..data.batch import Frame, LoadedBatch
+from ..data.sampler import BatchSpec, Source
 from .setup import Setup
 from .view import Job, Scope, View
 
 
 class Data(Job, ABC):
+    """Gives a trainer's batches, as its `get_data` prepares them."""
+
     def __init__(self, view: View, setup: Setup) -> None:
         super().__init__(view)
         self._setup = setup
 
     @abstractmethod
     def _data(self, task: str, training: bool) -> Any:
-        """What `source` takes. None if there is none, and False if a script has put in its own loader."""
+        """Return the data for `Setup.source`: None if there is none, and False for a script's own loader."""
 
     def sources(self) -> dict[tuple[str, bool], Source] | None:
-        """By task and by whether it is for training. None unless accum can order them all."""
+        """Return the sources by task and by whether they are for training, or None if one is unknown."""
         sources = {}
         for key in ((task, training) for task in self.view.tasks for training in (True, False)):
             if (data := self._data(*key)) is not None:
@@ -36,17 +38,17 @@ class Data(Job, ABC):
                 sources[key] = source
         return sources
 
-    def prepare(self, pick: Pick, arrays: dict[str, Any]) -> Batch | None:
-        """Have stock's `get_data` filter, move and sort a batch. It reads only from the trainer's loader."""
+    def prepare(self, spec: BatchSpec, arrays: dict[str, Any]) -> LoadedBatch | None:
+        """Have the trainer's `get_data` filter, move and sort a batch that accum has read."""
         loader = iter([self._setup.as_loaded(arrays)])
-        loaders = {pick.task: loader} if self.view.multi_task else loader
-        with patches.LOADERS[pick.training].replace(loaders, on=self.stock):
-            batch = self.fetch(pick.task, pick.training)
-        return batch and batch._replace(seed=pick.seed)
+        loaders = {spec.task: loader} if self.view.multi_task else loader
+        with patches.LOADERS[spec.training].replace(loaders, on=self.stock):
+            batch = self.fetch(spec.task, spec.training)
+        return batch and batch._replace(seed=spec.seed)
 
     @abstractmethod
     def loader_faults(self) -> list[str]:
-        """How stock's loaders would repeat frames in this run."""
+        """List the ways in which DeePMD-kit's loaders would repeat frames in this run."""
 
     @property
     def ragged(self) -> bool:
@@ -54,7 +56,7 @@ class Data(Job, ABC):
         return False
 
     def batch_sizes(self) -> list[int]:
-        """Frames a batch, for each system that says so."""
+        """Return the batch size of each system that states one."""
         loaders = [self.view.of_task("training_dataloader", task) for task in self.view.tasks]
         return [int(size) for loader in loaders for size in loader.dataset.batch_sizes]
 
@@ -68,16 +70,16 @@ class Data(Job, ABC):
         )
         return self.view.tasks[drawn]
 
-    def fetch(self, task: str, training: bool) -> Batch | None:
-        """The next batch of stock's loader, if there is a loader and it has not filtered all frames out."""
+    def fetch(self, task: str, training: bool) -> LoadedBatch | None:
+        """Return the loader's next batch, or None if there is no loader or it filtered all frames out."""
         loaded = self.stock.get_data(is_train=training, task_key=task)
         return self._batch(task, training, *loaded) if loaded[0] else None
 
-    def next_batch(self, task: str) -> Batch:
+    def next_batch(self, task: str) -> LoadedBatch:
         return self._batch(task, True, *self.stock.get_data(is_train=True, task_key=task))
 
-    def _batch(self, task: str, training: bool, inputs: Any, labels: Any, note: Any = None) -> Batch:
-        batch = Batch(task, inputs, labels)
+    def _batch(self, task: str, training: bool, inputs: Any, labels: Any, note: Any = None) -> LoadedBatch:
+        batch = LoadedBatch(task, inputs, labels)
         if not note or "fid" not in note:
             return batch
         data = self.view.of_task("training_dataloader" if training else "validation_dataloader", task).dataset
@@ -86,7 +88,10 @@ class Data(Job, ABC):
         return batch._replace(source=tuple(Frame(system, path, int(n), batch.width) for n in note["fid"]))
 
     def loading(self, even: bool) -> Scope:
-        """Around a run on stock's loaders. `even` says that all ranks read the same number of batches."""
+        """Return the context for a run on DeePMD-kit's loaders.
+
+        `even` says that all ranks read the same number of batches.
+        """
         return nullcontext()
 
     def validation_batches(self, task: str) -> int:

@@ -6,21 +6,23 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import IO, Any, NamedTuple
 
-from ..data.batch import Batch
+from ..data.batch import LoadedBatch
 from .view import Job
 
 Errors = dict[str, dict[str, float]]
-"""By task, then by name."""
+"""The displayed errors, by task and then by name."""
 
 
 class Clock(NamedTuple):
-    """The log's lines about time."""
+    """The functions that give the log's lines about time."""
 
     lap: Callable[[int], str]
     average: Callable[[], str | None]
 
 
 class Monitor(Job):
+    """Shows a trainer's progress in the way that its backend does."""
+
     @property
     def displays_here(self) -> bool:
         """Whether this rank runs the passes of a display."""
@@ -38,7 +40,7 @@ class Monitor(Job):
 
         return Clock(lap, timer.format_average)
 
-    def validation_weight(self, batch: Batch) -> int:
+    def validation_weight(self, batch: LoadedBatch) -> int:
         return int((batch.inputs["atype"] >= 0).sum())
 
     def write_row(self, file: IO[str], position: int, rate: float, trained: Errors, valid: Errors) -> None:
@@ -53,11 +55,11 @@ class Monitor(Job):
         self.stock.print_on_training(file, position, rate, *columns)
 
     def summary_writer(self) -> Any:
-        """TensorBoard's, or None if the trainer has none."""
+        """Return TensorBoard's writer, or None if the trainer has none."""
         return None
 
     def gradient_norms(self) -> dict[str, float] | None:
-        """Each parameter's, if stock would send them and their total to TensorBoard."""
+        """Return each parameter's gradient norm, if DeePMD-kit would send those to TensorBoard."""
         return None
 
     def profiling(self, windows: int) -> AbstractContextManager[Callable[[], object]]:

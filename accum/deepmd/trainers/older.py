@@ -8,7 +8,7 @@ from contextlib import nullcontext
 
 from ... import ConfigError
 from .. import patches
-from ..data.batch import Batch
+from ..data.batch import LoadedBatch
 from ..data.terms import Terms
 from .data import Data
 from .monitor import Clock
@@ -52,7 +52,7 @@ class OlderPtSetup(PtSetup):
 
 
 class OlderPtData(PtData):
-    def next_batch(self, task: str) -> Batch:
+    def next_batch(self, task: str) -> LoadedBatch:
         return Data.next_batch(self, task)
 
     def loading(self, even: bool) -> Scope:
@@ -64,7 +64,7 @@ class OlderPtData(PtData):
 
 class OlderPtCompute(PtCompute):
     def terms_of(self, kind: str, loss_func: str | None, label: str = "") -> Terms:
-        """Its losses of energies and properties count padding among the atoms."""
+        """In this version the losses of energies and properties count padding among the atoms."""
         terms = super().terms_of(kind, loss_func, label)
         return terms._replace(masked=False) if kind in ("ener", "ener_hess", "property") else terms
 

@@ -22,26 +22,27 @@ class Origin:
     """The checkpoint of `--init-model` or `--finetune`."""
     finetunes: bool = False
     resumed: bool | None = None
-    """Whether `resume` chose `restart`. None if no command built the trainer, so that it could not have."""
+    """Whether `resume` chose `restart`. It is None if a script built the trainer, and no command."""
     attic: files.Attic = field(default_factory=files.Attic)
     wanted: bool = False
+    """Whether the input or the command asks for accum."""
     epoch_batches: float | None = None
     """The batches that a unit of its length stands for, if that was given in epochs."""
     ordered: bool = False
-    """Whether it was built for accum's order of frames."""
+    """Whether it was built for accum's sampler."""
     seed: int = -1
-    """Of that order, once it is chosen."""
+    """The sampler's seed, once it is chosen."""
     run: Callable[[], None] | None = None
 
     def choose_seed(self, framework: Framework) -> None:
-        """The input's, or one that rank 0 draws. Every rank calls it."""
+        """Take the input's seed, or else one that rank 0 draws. Every rank calls it."""
         if self.training.get("seed") is not None:
             self.seed = self.training["seed"] % 2**32
         elif self.seed < 0:
             self.seed = framework.gather(secrets.randbits(31))[0]
 
     def section(self, task: str, training: bool) -> Mapping[str, Any]:
-        """The part of the input that names a task's data."""
+        """Return the part of the input that names a task's data."""
         of_task = (self.training.get("data_dict") or {}).get(task, self.training)
         return of_task.get("training_data" if training else "validation_data") or {}
 

@@ -1,4 +1,4 @@
-"""`deepmd.pd`'s trainer."""
+"""What is particular to the trainer of `deepmd.pd`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 from ... import ConfigError
 from .. import patches
-from ..data.batch import Batch
+from ..data.batch import LoadedBatch
 from ..data.terms import Terms
 from ..internals import log
 from .base import Variant
@@ -29,7 +29,10 @@ _INSTALL = (
 
 
 def true_masked_fill() -> Scope:
-    """Paddle's gradient for a tensor of values is unset memory. DPA-3 fills so by default."""
+    """Return a context in which `masked_fill` has the right gradient for a tensor of values.
+
+    Paddle's own is unset memory, and DPA-3 fills with such a tensor by default.
+    """
     import paddle
 
     def fill(self: Any, mask: Any, value: Any) -> Any:
@@ -57,7 +60,9 @@ class PdSetup(Setup):
 
     @contextmanager
     def command(self) -> Iterator[None]:
-        """Stock opens the systems with its cores divided by all ranks, which can be no thread at all."""
+        """Open the systems with at least one thread. DeePMD-kit divides its cores by all ranks, which can be
+        0.
+        """
         with patches.PD_POOL.wrap(lambda pool, threads: pool(max(1, threads))), true_masked_fill():
             yield
 
@@ -99,19 +104,19 @@ class PdCompute(Compute):
         )
 
     def updating(self) -> Scope:
-        """A script's run is under no command."""
+        """Mend `masked_fill` here too, since a script's run is not inside `command`."""
         return true_masked_fill()
 
     def set_rate(self, rate: float) -> None:
         self.stock.scheduler.last_lr = rate
 
-    def forward(self, batch: Batch, rate: Any, learning: bool = True) -> tuple[Any, dict[str, Any]]:
+    def forward(self, batch: LoadedBatch, rate: Any, learning: bool = True) -> tuple[Any, dict[str, Any]]:
         rate = self.view.framework.lib.full([], rate, self.view.package.module("utils.env").DEFAULT_PRECISION)
         return super().forward(batch, rate, learning)
 
 
 class PdMonitor(Monitor):
-    def validation_weight(self, batch: Batch) -> int:
+    def validation_weight(self, batch: LoadedBatch) -> int:
         return batch.width
 
     def summary_writer(self) -> Any:

@@ -1,4 +1,4 @@
-"""`deepmd.pt`'s trainer."""
+"""What is particular to the trainer of `deepmd.pt`."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from typing import Any
 
 from ...runs import files
 from .. import patches
-from ..data.batch import Batch
+from ..data.batch import LoadedBatch
 from ..data.database import Database
-from ..data.order import Source
+from ..data.sampler import Source
 from ..internals import log
 from .base import Variant
 from .data import Data
@@ -46,9 +46,10 @@ class _Flag:
 
 
 def _adapt_and_load(path: str, adapt: Callable[..., Any], model: Any, **options: Any) -> None:
-    """Stock adds the checkpoint's LoRA adapters to the frozen weights, and then makes new ones.
+    """Add LoRA adapters to the model, and load the checkpoint's into them if they match the input.
 
-    That stays for a checkpoint without adapters, or with others than the input asks for.
+    DeePMD-kit adds the checkpoint's adapters to the frozen weights, and then makes new ones. That stays for a
+    checkpoint without adapters, or with others than the input asks for.
     """
     import torch
 
@@ -64,7 +65,7 @@ def _adapt_and_load(path: str, adapt: Callable[..., Any], model: Any, **options:
 class PtSetup(TorchSetup):
     @contextmanager
     def constructing(self, origin: Origin) -> Iterator[None]:
-        """On several ranks stock names a CUDA device, even on the CPU."""
+        """Keep the constructor from naming a CUDA device on the CPU, and from resetting LoRA adapters."""
         import torch
 
         def cpu_ddp(model: Any, *, device_ids: Any, output_device: Any, **options: Any) -> Any:
@@ -107,7 +108,7 @@ class PtData(Data):
         }
         return [fault for fault, holds in faults.items() if holds]
 
-    def next_batch(self, task: str) -> Batch:
+    def next_batch(self, task: str) -> LoadedBatch:
         return self._batch(task, True, *self.stock._next_training_batch(task))
 
     def loading(self, even: bool) -> Scope:
@@ -123,7 +124,7 @@ class PtCompute(TorchCompute):
         return _Flag(label, factor)
 
     def updating(self) -> Scope:
-        """Stock's scope, for optimizers that make tensors without naming a device."""
+        """Step the optimizer under the default device, as DeePMD-kit does, since some make tensors."""
         step, device = self.view.optimizer.step, device_of(self.view.package)
 
         def step_on_device(*args: Any, **kwargs: Any) -> Any:

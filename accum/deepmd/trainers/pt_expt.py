@@ -1,4 +1,4 @@
-"""`deepmd.pt_expt`'s trainer."""
+"""What is particular to the trainer of `deepmd.pt_expt`."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from typing import IO, Any
 
 from ...runs import files
 from .. import patches
-from ..data.batch import Batch
+from ..data.batch import LoadedBatch
 from ..data.database import Database
-from ..data.order import Order, Pick, Source
+from ..data.sampler import BatchSpec, Sampler, Source
 from ..data.systems import FlatSystems
 from .base import Variant
 from .data import Data
@@ -33,14 +33,14 @@ class PtExptSetup(TorchSetup):
         return Database(data._reader, section) if hasattr(data, "use_ragged_batches") else None
 
     def order_statistics(self, data: Any, source: Source, origin: Origin) -> None:
-        """Stock would draw their frames with a generator that this trainer never seeds."""
+        """Have the sampler choose the frames. DeePMD-kit would use a generator that it never seeds."""
         if not isinstance(source, FlatSystems):
             return
-        order = functools.cache(lambda: Order({"": source.for_statistics}, origin.seed, "statistics"))
-        turns = [itertools.count() for _ in source.decks]
+        sampler = functools.cache(lambda: Sampler({"": source.for_statistics}, origin.seed, "statistics"))
+        turns = [itertools.count() for _ in source.pools]
 
-        def next_batch(deck: int) -> dict[str, Any]:
-            return source.read(order().of_deck("", deck, next(turns[deck])))
+        def next_batch(pool: int) -> dict[str, Any]:
+            return source.read(sampler().of_pool("", pool, next(turns[pool])))
 
         patches.STATISTICS_BATCH.install(next_batch, on=data)
 
@@ -49,11 +49,11 @@ class PtExptData(Data):
     def _data(self, task: str, training: bool) -> Any:
         return (self.stock.training_data_by_task if training else self.stock.validation_data_by_task)[task]
 
-    def prepare(self, pick: Pick, arrays: dict[str, Any]) -> Batch | None:
-        loaders = {pick.task: SimpleNamespace(get_batch=lambda: arrays)}
-        with patches.LOADERS_BY_TASK[pick.training].replace(loaders, on=self.stock):
-            batch = self.fetch(pick.task, pick.training)
-        return batch and batch._replace(source=pick.frames, seed=pick.seed)
+    def prepare(self, spec: BatchSpec, arrays: dict[str, Any]) -> LoadedBatch | None:
+        loaders = {spec.task: SimpleNamespace(get_batch=lambda: arrays)}
+        with patches.LOADERS_BY_TASK[spec.training].replace(loaders, on=self.stock):
+            batch = self.fetch(spec.task, spec.training)
+        return batch and batch._replace(source=spec.frames, seed=spec.seed)
 
     def loader_faults(self) -> list[str]:
         systems = any(hasattr(data, "data_systems") for data in self.stock.training_data_by_task.values())

@@ -46,7 +46,7 @@ class TorchSetup(Setup):
             raise
 
     def constructing(self, origin: Origin) -> Scope:
-        """A parameter that never had a gradient has no saved state, which would stop a sharded restart."""
+        """Let a sharded restart go on although a parameter that never had a gradient has no state."""
 
         def restore_leniently(restore: Callable[..., None], *args: Any, options: Any, **kwargs: Any) -> None:
             restore(*args, options=dataclasses.replace(options, strict=False), **kwargs)

@@ -17,7 +17,7 @@ from .view import Job
 
 
 class _Library:
-    """A framework's module with another `save`."""
+    """A stand-in for a framework's module that differs only in its `save`."""
 
     def __init__(self, library: ModuleType, save: Callable[[Any, Any], None]) -> None:
         self._library, self.save = library, save
@@ -27,8 +27,13 @@ class _Library:
 
 
 class Saving(Job, ABC):
+    """Writes a trainer's checkpoints."""
+
     def stock_position(self, checkpoint: dict[str, Any]) -> int:
-        """Stock stores the index of the last batch done, and 0 with a rate of 0 if none was."""
+        """Return the position of a checkpoint of `dp`'s.
+
+        It stores the index of the last batch done, and 0 with a rate of 0 if none was.
+        """
         infos = checkpoint.get("model", {}).get("_extra_state", {}).get("train_infos", {})
         return self.stock.start_step + 1 if self.stock.start_step or infos.get("lr") else 0
 
@@ -37,7 +42,7 @@ class Saving(Job, ABC):
         """Write and publish the checkpoints of `position`. Every rank calls it."""
 
     def _save_model(self, position: int, rate: float) -> None:
-        """`save`, for a trainer without a store of checkpoints.
+        """Save for a trainer that has no store of checkpoints.
 
         Its own pruning goes by age and the start of a name, and so would take other runs' files.
         """

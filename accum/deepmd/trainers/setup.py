@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .. import patches
-from ..data.order import Order, Source
+from ..data.sampler import Sampler, Source
 from ..data.systems import Systems
 from .origin import Origin
 from .view import Package, Scope
@@ -19,20 +19,20 @@ from .view import Package, Scope
 
 @dataclass
 class _Sample:
-    """One system's batches, in the place of the loader from which stock takes its statistics."""
+    """One system's batches, in the place of the loader from which DeePMD-kit takes its statistics."""
 
     setup: Setup
     source: Systems
-    deck: int
+    pool: int
     origin: Origin
 
     def __len__(self) -> int:
-        return self.source.for_statistics.decks[self.deck].batches
+        return self.source.for_statistics.pools[self.pool].batches
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        order = Order({"": self.source.for_statistics}, self.origin.seed, "statistics")
+        sampler = Sampler({"": self.source.for_statistics}, self.origin.seed, "statistics")
         for turn in range(len(self)):
-            batch = self.setup.as_loaded(self.source.read(order.of_deck("", self.deck, turn)))
+            batch = self.setup.as_loaded(self.source.read(sampler.of_pool("", self.pool, turn)))
             if "fparam" in batch:
                 # It holds the default if the system has none. Stock would drop that, and then go by the first
                 # system alone: either all get the default, or it fails at one without.
@@ -41,6 +41,8 @@ class _Sample:
 
 
 class Setup(ABC):
+    """Prepares a backend for building a trainer."""
+
     def __init__(self, package: Package) -> None:
         self.package = package
 
@@ -49,18 +51,18 @@ class Setup(ABC):
 
     @abstractmethod
     def command(self) -> Scope:
-        """Around stock's `train`."""
+        """Return the context in which DeePMD-kit's `train` runs."""
 
     @abstractmethod
     def constructing(self, origin: Origin) -> Scope:
-        """Around the constructor."""
+        """Return the context in which the trainer's constructor runs."""
 
     def keeping_best(self, origin: Origin) -> Scope:
-        """Around the constructor too, which deletes the best checkpoints of an earlier full validation."""
+        """Return a context that keeps the constructor from deleting an earlier run's best checkpoints."""
         return nullcontext()
 
     def source(self, data: Any, section: Mapping[str, Any]) -> Source | None:
-        """`data` is what the constructor is given. None if accum does not know its kind."""
+        """Return the source for `data`, which the constructor is given, or None if its kind is unknown."""
         if type(data) is not self.package.module("utils.dataloader").DpLoaderSet:
             return None
         systems, paths = [each._data_system for each in data.systems], [each.system for each in data.systems]
@@ -72,13 +74,13 @@ class Setup(ABC):
         return is_lmdb(path)
 
     def as_loaded(self, arrays: dict[str, Any]) -> dict[str, Any]:
-        """What a source has read, as stock's loader would hand it over."""
+        """Convert what a source has read to the form that DeePMD-kit's loader yields."""
         tensor = self.package.framework.tensor
         return {name: tensor(v) if isinstance(v, np.ndarray) else v for name, v in arrays.items()}
 
     def order_statistics(self, data: Any, source: Source, origin: Origin) -> None:
-        """Have the statistics take the same frames on any ranks. Stock's take rank 0's shard."""
+        """Have the statistics take the same frames on any ranks. DeePMD-kit's take rank 0's shard."""
         if isinstance(source, Systems):
             patches.check(self.package.name, data=data)
-            samples = [_Sample(self, source, deck, origin) for deck in range(len(source.decks))]
+            samples = [_Sample(self, source, pool, origin) for pool in range(len(source.pools))]
             patches.STATISTICS_LOADERS[self.package.name].install(samples, on=data)

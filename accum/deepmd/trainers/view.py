@@ -15,11 +15,12 @@ from .. import patches
 from .origin import origin_of
 
 Scope = AbstractContextManager[Any]
+"""A context manager whose value is not used."""
 
 
 @dataclass(frozen=True)
 class Package:
-    """`deepmd.pt`, `deepmd.pd` or `deepmd.pt_expt`."""
+    """The facts of one backend: `deepmd.pt`, `deepmd.pd` or `deepmd.pt_expt`."""
 
     name: str
     title: str = "PyTorch"
@@ -32,7 +33,7 @@ class Package:
     """Whether it makes one update of `training.acc_freq` batches."""
     stock_acc_freq: str = "ignores training.acc_freq, and updates after every batch"
     lacks: tuple[str, ...] = ()
-    """Keys of `training` that it accepts and ignores."""
+    """The keys of `training` that it accepts and ignores."""
 
     @property
     def framework(self) -> Framework:
@@ -49,12 +50,12 @@ class Package:
 
 
 def inner_of(wrapper: Any) -> Any:
-    """Stock's wrapper of the models and losses, without what makes it parallel."""
+    """Return DeePMD-kit's wrapper of the models and losses, without what makes it parallel."""
     return getattr(wrapper, "module", None) or getattr(wrapper, "_layers", wrapper)
 
 
 class View:
-    """Of `stock`, a trainer that `package` has built."""
+    """The checked attributes of `stock`, a trainer of DeePMD-kit's that `package` has built."""
 
     def __init__(self, stock: Any, package: Package) -> None:
         patches.check(package.name, trainer=stock)
@@ -75,7 +76,7 @@ class View:
 
 
 class Job:
-    """One of a trainer's jobs."""
+    """The base of the classes that each do one of a trainer's jobs."""
 
     def __init__(self, view: View) -> None:
         self.view, self.stock = view, view.stock

@@ -1,7 +1,8 @@
 """The run's one sequence of batches. Batch n is a function of the seed, the data and n, and reads nothing.
 
-A batch draws its task, then a deck of that task, and takes the deck's next cards. So it needs to know how
-often that deck was drawn before. `_Draws` finds that without making the draws.
+A batch draws its task, then one of that task's pools of frames, and takes the next frames of that pool's
+shuffle. So it needs to know how often that pool was drawn before. `_Draws` finds that without making the
+earlier draws.
 """
 
 from __future__ import annotations
@@ -23,22 +24,22 @@ Key = tuple[object, ...]
 Numbers = NDArray[np.integer[Any]]
 
 
-class Pick(NamedTuple):
-    """A batch that has not been read. Any subset of its frames can be read in its place."""
+class BatchSpec(NamedTuple):
+    """The frames of a batch that has not been read. Any subset of them can be read in its place."""
 
     task: str
     training: bool
     """Whether the frames are of the training data, or of the validation data."""
     frames: tuple[Frame, ...]
     seed: int
-    """For whatever its pass draws at random."""
+    """The seed for whatever its pass draws at random."""
 
 
-class Deck:
-    """Frames that all come once before any comes again.
+class FramePool:
+    """A set of frames, such as a system, that are all sampled once before any is sampled again.
 
-    A pass shuffles each of `runs`, lays them end to end, and cuts each stretch `(frames, batch size)` of
-    that into batches. The last batch of a stretch may be short.
+    Each pass over it shuffles each of `runs`, lays them end to end, and cuts each stretch `(frames, batch
+    size)` of the result into batches. The last batch of a stretch may be short.
     """
 
     def __init__(self, runs: Sequence[range | Numbers], stretches: Sequence[tuple[int, int]]) -> None:
@@ -48,6 +49,7 @@ class Deck:
         self.frames, self.batches = self._frames_before[-1], self._batches_before[-1]
 
     def cut(self, batch: int) -> slice:
+        """Return where that batch lies among the shuffled frames."""
         at = bisect.bisect_right(self._batches_before, batch) - 1
         size = self.stretches[at][1]
         start = self._frames_before[at] + (batch - self._batches_before[at]) * size
@@ -55,21 +57,21 @@ class Deck:
 
 
 class Source(ABC):
-    """One task's training or validation data."""
+    """One task's training or validation data, divided into pools of frames."""
 
     names: list[str]
-    decks: list[Deck]
+    pools: list[FramePool]
     shares: Sequence[float]
-    """The chance of each deck, in proportion."""
+    """The relative chance that a batch is drawn from each pool."""
     epoch: int
-    """The batches after which every deck that is drawn from can be expected to have had a pass."""
+    """The number of batches in which every pool that is sampled can be expected to have had a pass."""
     draws = 1
-    """How many draws are joined into one batch."""
+    """The number of draws that are joined into one batch."""
     forkable = True
     """Whether another process may read it."""
 
     @abstractmethod
-    def describe(self, deck: int, numbers: list[int]) -> list[Frame]: ...
+    def describe(self, pool: int, numbers: list[int]) -> list[Frame]: ...
 
     @abstractmethod
     def mean_frames(self, frame: Frame | None, atoms: int, stock_ranks: int = 0) -> float | None:
@@ -81,7 +83,7 @@ class Source(ABC):
 
     @abstractmethod
     def read(self, frames: Sequence[Frame]) -> dict[str, Any]:
-        """The frames as one batch of NumPy arrays, in the form that the trainer's loader has."""
+        """Read the frames as one batch of NumPy arrays, in the form that the trainer's loader has."""
 
 
 def _words(*key: object) -> NDArray[np.uint32]:
@@ -89,8 +91,11 @@ def _words(*key: object) -> NDArray[np.uint32]:
     return np.frombuffer(hashlib.blake2b(text, digest_size=16).digest(), "<u4")
 
 
-class _Dice:
-    """A generator for each key. `RandomState`, because NumPy keeps its streams the same in every release."""
+class _Generators:
+    """Gives a random generator that is seeded by a key.
+
+    It is a `RandomState`, because NumPy keeps those streams the same in every release.
+    """
 
     def __init__(self) -> None:
         self._generator = np.random.RandomState(0)
@@ -101,17 +106,20 @@ class _Dice:
 
 
 class _Draws:
-    """Independent draws. A block of them is its counts, drawn at once, in shuffled order."""
+    """A sequence of independent draws among options, in which any draw can be looked up.
 
-    def __init__(self, shares: Sequence[float], dice: _Dice, key: Key) -> None:
+    The counts of a block of draws are drawn at once, and the block is those counts in shuffled order.
+    """
+
+    def __init__(self, shares: Sequence[float], generators: _Generators, key: Key) -> None:
         weights = np.asarray(shares, np.float64)
         self._options = np.flatnonzero(weights)
         self._chances = weights[self._options] / weights.sum()
-        self._dice, self._key = dice, key
+        self._generators, self._key = generators, key
         self._block, self._counts = -1, np.zeros(len(self._options), np.int64)  # to the block's end
 
     def at(self, number: int) -> tuple[int, int]:
-        """What that draw gives, and how many draws before it gave the same."""
+        """Return the option that this draw gives, and how many draws before it gave the same."""
         if len(self._options) == 1:
             return int(self._options[0]), number
         block, offset = divmod(number, _BLOCK)
@@ -124,7 +132,7 @@ class _Draws:
             self._block, self._counts[:] = -1, 0
         while self._block < block:
             self._block += 1
-            generator = self._dice(*self._key, self._block)
+            generator = self._generators(*self._key, self._block)
             counts = generator.multinomial(_BLOCK, self._chances)
             self._counts += counts
         self._drawn = generator.permutation(np.repeat(self._options, counts))
@@ -133,67 +141,73 @@ class _Draws:
         self._earlier[np.argsort(self._drawn, kind="stable")] = in_sorted_order
 
 
-class _Pass:
-    """One shuffle of a deck."""
+class _Shuffle:
+    """The order of a pool's frames and batches in one pass over it."""
 
-    def __init__(self, deck: Deck, number: int, generator: np.random.RandomState) -> None:
-        self.number, self._deck = number, deck
-        self._cards, start = np.empty(deck.frames, np.uint32), 0
-        for run in deck.runs:
-            part = self._cards[start : start + len(run)]
+    def __init__(self, pool: FramePool, number: int, generator: np.random.RandomState) -> None:
+        self.number, self._frame_pool = number, pool
+        self._frame_numbers, start = np.empty(pool.frames, np.uint32), 0
+        for run in pool.runs:
+            part = self._frame_numbers[start : start + len(run)]
             part[:] = np.arange(run.start, run.stop, dtype=np.uint32) if isinstance(run, range) else run
             generator.shuffle(part)
             start += len(run)
         self._turns: Numbers | None = None
-        if len(deck.stretches) > 1:
-            self._turns = np.arange(deck.batches, dtype=np.uint32)
+        if len(pool.stretches) > 1:
+            self._turns = np.arange(pool.batches, dtype=np.uint32)
             generator.shuffle(self._turns)
 
     def batch(self, turn: int) -> list[int]:
-        return self._cards[self._deck.cut(turn if self._turns is None else int(self._turns[turn]))].tolist()
+        return self._frame_numbers[
+            self._frame_pool.cut(turn if self._turns is None else int(self._turns[turn]))
+        ].tolist()
 
 
-class Order:
-    """`purpose` tells apart the sequences of one seed. It is quickest when asked for rising numbers."""
+class Sampler:
+    """Chooses the frames of any batch of a run. It is quickest when it is asked for rising numbers.
+
+    `purpose` tells apart the sequences of one seed, such as those for training and for validation.
+    """
 
     def __init__(
         self, sources: Mapping[str, Source], seed: int, purpose: str, shares: Sequence[float] = (1,)
     ) -> None:
         self._sources, self._tasks = sources, list(sources)
-        self._key, self._training, self._dice = (seed, purpose), purpose != "validation", _Dice()
-        self._task_draws = _Draws(shares, self._dice, (*self._key, "tasks"))
-        self._deck_draws = {
-            task: _Draws(source.shares, self._dice, (*self._key, "decks", task))
+        self._key, self._training, self._generators = (seed, purpose), purpose != "validation", _Generators()
+        self._task_draws = _Draws(shares, self._generators, (*self._key, "tasks"))
+        self._pool_draws = {  # the order of frames depends on each word of these keys
+            task: _Draws(source.shares, self._generators, (*self._key, "decks", task))
             for task, source in sources.items()
         }
-        self._passes: dict[tuple[str, int], _Pass] = {}
+        self._passes: dict[tuple[str, int], _Shuffle] = {}
 
-    def pick(self, number: int) -> Pick:
-        """That batch of the run."""
+    def spec(self, number: int) -> BatchSpec:
+        """Return the run's batch of that number."""
         task, turn = self._task_draws.at(number)
         return self.of_task(self._tasks[task], turn)
 
-    def of_task(self, task: str, turn: int) -> Pick:
-        """That batch of those that `task` has."""
+    def of_task(self, task: str, turn: int) -> BatchSpec:
+        """Return the batch of that number among the batches of `task`."""
         draws, frames = self._sources[task].draws, []
         for draw in range(turn * draws, (turn + 1) * draws):
-            frames += self.of_deck(task, *self._deck_draws[task].at(draw))
-        return Pick(task, self._training, tuple(frames), int(_words(*self._key, "noise", task, turn)[0]))
+            frames += self.of_pool(task, *self._pool_draws[task].at(draw))
+        return BatchSpec(task, self._training, tuple(frames), int(_words(*self._key, "noise", task, turn)[0]))
 
-    def of_deck(self, task: str, index: int, turn: int) -> list[Frame]:
+    def of_pool(self, task: str, index: int, turn: int) -> list[Frame]:
+        """Return the frames of the batch of that number among the batches of one pool."""
         source = self._sources[task]
-        number, turn = divmod(turn, source.decks[index].batches)
+        number, turn = divmod(turn, source.pools[index].batches)
         if (task, index) not in self._passes or self._passes[task, index].number != number:
             self._passes.pop((task, index), None)  # before the next is made, which may be large
-            generator = self._dice(*self._key, "pass", task, index, number)
-            self._passes[task, index] = _Pass(source.decks[index], number, generator)
+            generator = self._generators(*self._key, "pass", task, index, number)
+            self._passes[task, index] = _Shuffle(source.pools[index], number, generator)
         return source.describe(index, self._passes[task, index].batch(turn))
 
 
 def fingerprint(sources: Mapping[str, Source], shares: Sequence[float]) -> str:
-    """Changes with anything but the seed that decides the order, and with the systems' names."""
+    """Return a hash of the systems' names, and of all but the seed that decides the order of frames."""
     facts: list[object] = [f"{share:.9g}" for share in shares]
     for task, source in sources.items():
         facts += [task, source.draws, *source.names, *(f"{share:.9g}" for share in source.shares)]
-        facts += [count for deck in source.decks for stretch in deck.stretches for count in stretch]
+        facts += [count for pool in source.pools for stretch in pool.stretches for count in stretch]
     return _words(*facts).tobytes().hex()
