@@ -1,4 +1,4 @@
-"""The neighbours that DeePMD-kit would choose, found on the host in a time linear in the atoms."""
+"""Finds the neighbours that a model of DeePMD-kit's sees, on the host and in a time linear in the atoms."""
 
 from __future__ import annotations
 
@@ -14,13 +14,14 @@ from ...plan import graphs
 from ...plan.graphs import NOBODY, Graph, Indices
 
 Floats = NDArray[np.float64]
-_TIE = {"float32": 1e-4, "float64": 1e-9}  # distances so close may come in either order from stock's rounding
+_EQUAL = 1e-9  # distances that differ by less count as equal
+_ROUNDING = {"float32": 1e-5, "float64": _EQUAL}  # within which stock's search may put two in either order
 _SMALL = 64  # atoms, up to which a frame's order and its search's memory do not matter
 _UNWANTED = ("torch", "cupy")
 
 
 class Reach(NamedTuple):
-    """What a model sees of an atom's surroundings."""
+    """The rules by which a model chooses an atom's neighbours: its cutoff, and how many it keeps."""
 
     rcut: float
     sel: Sequence[int] | None
@@ -33,9 +34,13 @@ class Reach(NamedTuple):
     """Pairs of types that are taken off the list, if the model leaves that to the search."""
 
 
+class TiedGraph(Graph):
+    """The graph of a frame in which DeePMD-kit's own search may choose other neighbours among equals."""
+
+
 @functools.cache
 def library() -> Any:
-    """vesin imports any framework that is installed, which would cost a run of Paddle 400 MB."""
+    """Import vesin without the frameworks that it would import, which would cost a run of Paddle 400 MB."""
     hidden = {name: None for name in _UNWANTED if name not in sys.modules}
     sys.modules.update(hidden)  # type: ignore[arg-type]
     try:
@@ -48,12 +53,18 @@ def library() -> Any:
 
 @functools.cache
 def _search(rcut: float) -> Any:
-    """It keeps the memory of its largest result. One thread, since more do not outlive a fork."""
+    """Return vesin's search, which keeps the memory of its largest result.
+
+    It uses one thread, since other threads do not outlive a fork.
+    """
     return library().NeighborList(cutoff=rcut, full_list=True, sorted=True, n_threads=1)
 
 
 def pairs(coord: Floats, box: Floats | None, rcut: float) -> tuple[Indices, Indices, Indices, Floats]:
-    """Each pair within `rcut`, both ways and by rising centre: centre, neighbour, its shift, distance."""
+    """Return the centre, neighbour, cell shift and distance of each pair within `rcut`.
+
+    Each pair comes in both directions, and the pairs are sorted by their centres.
+    """
     search = _search(rcut) if len(coord) <= _SMALL else _search.__wrapped__(rcut)
     i, j, shift, distance = search.compute(
         coord, np.zeros((3, 3)) if box is None else box, box is not None, "ijSd"
@@ -67,12 +78,15 @@ def is_sound(coord: Floats, box: Floats | None) -> bool:
 
 
 def images_needed(box: Floats, rcut: float) -> Indices:
-    """Along each axis of a cell, or of each of several."""
+    """Return how many periodic images `rcut` reaches along each axis of a cell, or of several cells."""
     return np.ceil(rcut * np.linalg.norm(np.linalg.inv(box), axis=-2)).astype(int)
 
 
 def _is_tied(distances: Floats, seen: Indices, reach: Reach, tie: float) -> bool:
-    """`distances` rise along each row, and `seen` has the neighbours' types."""
+    """Whether two neighbours within `tie` of each other compete for the last place of some `sel`.
+
+    `distances` rise along each row, and `seen` has the neighbours' types.
+    """
     for rcut, sel in reach.caps:
         kinds = [(seen == kind, count) for kind, count in enumerate(sel) if len(sel) > 1]
         for found, count in [(seen != NOBODY, sum(sel)), *kinds]:
@@ -85,8 +99,19 @@ def _is_tied(distances: Floats, seen: Indices, reach: Reach, tie: float) -> bool
     return False
 
 
-def formatted(graph: Graph, reach: Reach) -> Graph:
-    """From a table with the nearest first, to the one that the model takes."""
+def _break_ties(graph: Graph, distances: Floats) -> None:
+    """Sort each row's neighbours at equal distances by their atoms' numbers, and then by x, y and z."""
+    farther = distances[:, 1:] >= distances[:, :-1] + _EQUAL  # also true of the free places
+    rows = np.flatnonzero(~farther.all(1))
+    if not len(rows):
+        return
+    rank = np.argsort(np.lexsort((*graph.coord.round(6).T[::-1], graph.owners)))
+    shells, table = np.pad(farther[rows], [(0, 0), (1, 0)]).cumsum(1), graph.table[rows]
+    graph.table[rows] = np.take_along_axis(table, (shells * len(rank) + rank[table]).argsort(1), 1)
+
+
+def _formatted(graph: Graph, reach: Reach) -> Graph:
+    """Turn a table with the nearest neighbours first into the one that the model takes."""
     table = graph.table
     if reach.sel is not None:
         table = np.full((len(table), sum(reach.sel)), NOBODY, table.dtype)
@@ -102,8 +127,13 @@ def formatted(graph: Graph, reach: Reach) -> Graph:
 
 
 def find(coord: Floats, types: Indices, box: Floats | None, reach: Reach) -> Graph | None:
-    """A frame's real atoms and their images. None if it is not sound, or the choice hangs on a tie."""
-    tie, atoms = _TIE[coord.dtype.name], np.flatnonzero(types >= 0)
+    """Return the graph of a frame's real atoms and their images, or None if no search can be made in it.
+
+    Nearer neighbours come first, and `_break_ties` orders equal ones. So the graph depends on the frame
+    alone, and not on its batch, its rank or how it is cut. A neighbour on the cutoff is left out, since
+    DPA-1's gradient there is amplified rounding, which differs between pieces.
+    """
+    rounding, atoms = _ROUNDING[coord.dtype.name], np.flatnonzero(types >= 0)
     coord, box = np.float64(1) * coord[atoms], None if box is None else np.float64(1) * box
     if not (len(atoms) and is_sound(coord, box)):
         return None
@@ -112,9 +142,9 @@ def find(coord: Floats, types: Indices, box: Floats | None, reach: Reach) -> Gra
     if len(atoms) > _SMALL:
         order = graphs.nearby_first(coord, reach.rcut / 2)
         atoms, coord = atoms[order], coord[order]
-    i, j, shift, distance = pairs(coord, box, reach.rcut + tie)
-    if any((abs(distance - edge) < tie).any() for edge in {0, reach.rcut, *(cap[0] for cap in reach.caps)}):
-        return None
+    i, j, shift, distance = pairs(coord, box, reach.rcut + _EQUAL)
+    if tied := not (inside := distance < reach.rcut - _EQUAL).all():
+        i, j, shift, distance = i[inside], j[inside], shift[inside], distance[inside]
     count, owners = len(atoms), np.arange(len(atoms))
     if box is not None and (is_image := shift.any(1)).any():
         most = int(abs(shift).max())
@@ -131,11 +161,12 @@ def find(coord: Floats, types: Indices, box: Floats | None, reach: Reach) -> Gra
     nearest = owners[:count, None], distances.argsort(1)
     graph = Graph(coord, types[atoms[owners]].astype(np.int64), atoms[owners], table[nearest])
     distances = distances[nearest]
-    if (distances[:, 1:] < distances[:, :-1] + tie).any():
+    if (distances[:, 1:] < distances[:, :-1] + rounding).any():
+        _break_ties(graph, distances)
         seen = np.where(graph.table == NOBODY, NOBODY, graph.types[graph.table])
-        if _is_tied(distances, seen, reach, tie):
-            return None
-    return formatted(graph, reach)
+        tied = tied or _is_tied(distances, seen, reach, rounding)
+    graph = _formatted(graph, reach)
+    return TiedGraph(*graph) if tied else graph
 
 
 def frames_of(arrays: Mapping[str, Any]) -> list[tuple[Floats, Indices, Floats | None]]:
@@ -149,4 +180,5 @@ def frames_of(arrays: Mapping[str, Any]) -> list[tuple[Floats, Indices, Floats |
 
 
 def of_batch(arrays: Mapping[str, Any], reach: Reach) -> tuple[Graph | None, ...]:
+    """Return what `find` gives for each frame of a batch."""
     return tuple(find(*frame, reach) for frame in frames_of(arrays))

@@ -7,10 +7,9 @@ import time
 from contextlib import nullcontext
 
 from ... import ConfigError
-from ..data.batch import Batch
+from .. import patches
+from ..data.batch import LoadedBatch
 from ..data.terms import Terms
-from ..internals import TESTED_VERSIONS
-from .base import NEEDS
 from .data import Data
 from .monitor import Clock
 from .origin import Origin
@@ -53,7 +52,7 @@ class OlderPtSetup(PtSetup):
 
 
 class OlderPtData(PtData):
-    def next_batch(self, task: str) -> Batch:
+    def next_batch(self, task: str) -> LoadedBatch:
         return Data.next_batch(self, task)
 
     def loading(self, even: bool) -> Scope:
@@ -65,7 +64,7 @@ class OlderPtData(PtData):
 
 class OlderPtCompute(PtCompute):
     def terms_of(self, kind: str, loss_func: str | None, label: str = "") -> Terms:
-        """Its losses of energies and properties count padding among the atoms."""
+        """In this version the losses of energies and properties count padding among the atoms."""
         terms = super().terms_of(kind, loss_func, label)
         return terms._replace(masked=False) if kind in ("ener", "ener_hess", "property") else terms
 
@@ -92,21 +91,14 @@ class OlderPtSaving(PtSaving):
 class OlderPtExptSetup(PtExptSetup):
     def check_installed(self) -> None:
         raise ConfigError(
-            f"--pt-expt needs DeePMD-kit {TESTED_VERSIONS[-1]}. Use --pt, or: pip install "
-            f"deepmd-kit=={TESTED_VERSIONS[-1]}"
+            f"--pt-expt needs DeePMD-kit {patches.TABLE.tested[-1]}. Use --pt, or: pip install "
+            f"deepmd-kit=={patches.TABLE.tested[-1]}"
         )
 
 
 OLDER_PD = dataclasses.replace(PD, setup_type=OlderPdSetup, monitor=OlderPdMonitor)
 OLDER_PT = dataclasses.replace(
     PT,
-    needs=NEEDS
-    + (
-        " zero_stage opt_type training_dataloader validation_dataloader valid_numb_batch get_sample_func"
-        " disp_avg print_header print_on_training lcurve_should_print_header enable_tensorboard"
-        " tensorboard_freq tensorboard_log_dir enable_profiler profiling profiling_file max_ckpt_keep"
-    ),
-    writer="save_model",
     zero_stage=lambda stock: stock.zero_stage,
     setup_type=OlderPtSetup,
     data=OlderPtData,

@@ -11,12 +11,13 @@ from types import ModuleType
 from typing import Any
 
 from ...runs import files
-from ..internals import POINTER, log, replaced
+from .. import patches
+from ..internals import POINTER, log
 from .view import Job
 
 
 class _Library:
-    """A framework's module with another `save`."""
+    """A stand-in for a framework's module that differs only in its `save`."""
 
     def __init__(self, library: ModuleType, save: Callable[[Any, Any], None]) -> None:
         self._library, self.save = library, save
@@ -26,8 +27,13 @@ class _Library:
 
 
 class Saving(Job, ABC):
+    """Writes a trainer's checkpoints."""
+
     def stock_position(self, checkpoint: dict[str, Any]) -> int:
-        """Stock stores the index of the last batch done, and 0 with a rate of 0 if none was."""
+        """Return the position of a checkpoint of `dp`'s.
+
+        It stores the index of the last batch done, and 0 with a rate of 0 if none was.
+        """
         infos = checkpoint.get("model", {}).get("_extra_state", {}).get("train_infos", {})
         return self.stock.start_step + 1 if self.stock.start_step or infos.get("lr") else 0
 
@@ -36,14 +42,14 @@ class Saving(Job, ABC):
         """Write and publish the checkpoints of `position`. Every rank calls it."""
 
     def _save_model(self, position: int, rate: float) -> None:
-        """`save`, for a trainer without a store of checkpoints.
+        """Save for a trainer that has no store of checkpoints.
 
         Its own pruning goes by age and the start of a name, and so would take other runs' files.
         """
         stock = self.stock
         path = stock.latest_model = Path(f"{stock.save_ckpt}-{position}{self.view.package.suffix}")
         if self.view.rank == 0 or self.view.zero_stage:
-            with replaced(stock, max_ckpt_keep=math.inf):
+            with patches.CHECKPOINTS_KEPT.replace(math.inf, on=stock):
                 stock.save_model(path, lr=rate, step=max(position - 1, 0))
         if self.view.rank == 0:
             files.publish(path, stock.save_ckpt, POINTER)
@@ -63,15 +69,13 @@ class Saving(Job, ABC):
         Stock builds, writes and prunes in one method, with no hook between. So for that method's
         duration, and in the trainer's module alone, the framework's name stands for one with our `save`.
         """
-        write, library = getattr(self.stock, self.view.package.writer), self.view.framework.lib
+        backend, library = self.view.package.name, _Library(self.view.framework.lib, save)
 
-        def writer(*args: Any, **kwargs: Any) -> None:
-            with replaced(
-                self.view.package.module("train.training"), **{library.__name__: _Library(library, save)}
-            ):
+        def write_with_library(write: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            with patches.SAVING_LIBRARY[backend].replace(library):
                 write(*args, **kwargs)
 
-        with replaced(self.stock, **{self.view.package.writer: writer}):
+        with patches.WRITE_CHECKPOINT[backend].wrap(write_with_library, on=self.stock):
             yield
 
     def change_bias(self) -> None:
