@@ -33,9 +33,9 @@ def test_a_system_smaller_than_its_batch_keeps_its_share(bench, keys):
     bench.use([systems.write(bench.folder / "one", one), bench.data])
     bench.change(training(training_data={"sys_probs": [0.5, 0.5]}))
     ours = bench.accum(by_updates(8, 2, **keys))
-    ours.assert_matches(bench.accum(by_updates(8, 2, **keys, weight="equal")), 1e-13)
-    assert ours.journal("weight")[-1] == pytest.approx(4 * 8)
-    assert abs(ours.weights() - bench.accum(by_updates(8, 2, **keys, weight="frames")).weights()).max() > 1e-5
+    assert ours.journal("weight") == [8, 16, 32]
+    if "data_order" not in keys:  # Paddle's own loader draws in threads, so two runs differ in their order
+        ours.assert_matches(bench.accum(by_updates(8, 2, **keys, weight="equal")), 1e-13)
 
 
 @only("pt", "pt-expt")

@@ -78,7 +78,7 @@ class Database(Source):
         return FramePool(runs, [(count, size) for _, count, size in stretches])
 
     def _kind(self, run: Numbers, kinds: Mapping[int, object]) -> int:
-        """Return the frame in `kinds` that has the same labels as those of `run`, or else the first of `run`."""
+        """Return the frame in `kinds` that has the labels of those in `run`, or else the first of `run`."""
         groups = self._reader.availability_groups
         return next((kind for kind in kinds if len(groups(np.array([kind, run[0]]))) == 1), int(run[0]))
 
