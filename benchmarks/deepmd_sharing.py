@@ -28,14 +28,14 @@ class Clock:
         import torch.distributed as dist
 
         from accum.backends.torch.link import TorchLink
-        from accum.deepmd.run.loop import Loop
+        from accum.deepmd.run.loop import TrainingLoop
 
-        def train(*args: Any, real: Any = Loop.train) -> None:
+        def train(*args: Any, real: Any = TrainingLoop.train) -> None:
             real(*args)
             self._stamps.append((time.perf_counter(), self._waited))
 
         self._stamps: list[tuple[float, float]] = []
-        self._waited, Loop.train = 0.0, train
+        self._waited, TrainingLoop.train = 0.0, train
         TorchLink.allreduce = self._timed(TorchLink.allreduce)
         dist.all_gather_object = self._timed(dist.all_gather_object)
 

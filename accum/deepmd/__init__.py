@@ -9,7 +9,7 @@ from typing import Any
 
 from .. import Accumulator, ConfigError
 from . import plugin, trainers
-from .run.loop import attach
+from .run.attaching import attach
 
 __all__ = ["wrap"]
 

@@ -17,8 +17,8 @@ from .input import checks
 from .input.settings import Settings
 from .run import starting
 from .run.starting import StartingPoint
-from .tools.verify import Verifier
 from .trainers import VARIANTS, Trainer, Variant
+from .verify import TaskCheck
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
@@ -78,8 +78,8 @@ def verify(argv: list[str]) -> int:
     starting.check_sources(variant, vars(flags), settings.step_unit)
 
     def check(trainer: Any) -> None:
-        verifier = Verifier(Trainer(trainer, variant), settings)
-        verdicts.extend([verifier.check(task) for task in trainer.model_keys])
+        seen = Trainer(trainer, variant)
+        verdicts.extend([TaskCheck(seen, settings, task).passes() for task in seen.tasks])
 
     def get_trainer(build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         trainer = build(*args, **kwargs)

@@ -221,6 +221,10 @@ VALIDATION_DUE = _one(
     "It would miss a validation that fell due inside a window.",
     _since_3_2(*_TORCH),
 )
+for _name in ("_list_best_checkpoints", "_sync_state_store"):
+    _one(
+        f"{_VALIDATOR}.{_name}", "", "It is called when the validation data has changed.", _since_3_2(*_TORCH)
+    )
 _WRITE = "accum adds its state to a checkpoint, and writes it atomically."
 WRITE_CHECKPOINT = {
     **_each(f"{_TRAINING}:Trainer.save_model", "save_path lr step", _WRITE, _ALL if IS_OLDER else ["pd"]),

@@ -30,7 +30,7 @@ from .input import checks, reading, settings
 from .internals import log
 from .passes import statistics
 from .run import building, starting
-from .run.loop import attach
+from .run.attaching import attach
 from .run.starting import StartingPoint
 from .trainers import VARIANTS, Variant, origin_of
 from .trainers.view import inner_of
@@ -71,7 +71,7 @@ def _hook_trainer(variant: Variant, module: ModuleType) -> None:
         call = inspect.signature(stock_init).bind(self, *args, **kwargs)
         training = call.arguments.get("config", {}).get("training", {})
         if chosen := _chosen.get():
-            origin_of(self).resumed = chosen[1].resumed
+            origin_of(self).resumed, origin_of(self).folder = chosen[1].resumed, chosen[1].folder
         wanted = "accum" in training or chosen is not None
         if wanted and not chosen:  # a script builds it, so no command has made this check
             require_hooks(variant)

@@ -117,6 +117,14 @@ class Accumulate(lightning.pytorch.Callback, pytorch_lightning.Callback):  # typ
                 stacklevel=2,
             )
         self._first_batch = False
+        if self._record:
+            self._record.batch_begins()
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        if self._record:
+            self._record.batch_ends()
+
+    on_validation_end = on_train_epoch_start = on_train_batch_end
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._record and self._takeover:

@@ -177,7 +177,8 @@ class ResumableLoop:
         """MACE makes an update, and logs it, between one and the next."""
         self._stopper.gather()  # a signal may have come during validation
         self._at_boundary()
-        for batch in self._sampler.epoch(self._progress.done, loader):
+        batches = self._sampler.epoch(self._progress.done, loader)
+        for batch in self._journal.timing(batches, logging.warning, "Raise --num_workers"):
             yield batch
             self._count()
             self._at_boundary()

@@ -6,7 +6,6 @@ import logging
 from contextlib import AbstractContextManager
 from typing import Any
 
-
 from ..passes.potential import Outputs
 from ..passes.runner import Runner
 from . import patches

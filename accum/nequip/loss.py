@@ -69,7 +69,8 @@ class NequipTraining(NequipPotential):
         pooled: list[list[Any]] = []
 
         def noting(state: Any) -> list[Any]:
-            pooled.append([each.detach() for each in (states := pool(state))])
+            states = pool(state)
+            pooled.append([each.detach() for each in states])
             return states
 
         output, target = (

@@ -6,6 +6,7 @@ import logging
 import math
 import re
 import sys
+import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -51,7 +52,7 @@ class Record:
             print(f"accum: error: {error}", file=sys.stderr)  # as accum's own commands end on bad input
             raise SystemExit(2) from None
         self._latest: Update | None = None
-        self._written = 0
+        self._written, self._batch_ended = 0, 0.0
 
     def begin(
         self, saved: Mapping[str, Any] | None, peak: Callable[[], int], max_grad_norm: float | None
@@ -64,6 +65,15 @@ class Record:
         self._written = self._trainer.global_step
         if identity.affect_validation(self._start.changes):
             self._files.forget_best(self._folder.earlier if self._ranks.rank == 0 else None)
+
+    def batch_ends(self) -> None:
+        self._batch_ended = time.monotonic()
+
+    def batch_begins(self) -> None:
+        """Between two batches Lightning fetches the next, and moves it to the device."""
+        if self._batch_ended:
+            self._journal.note_wait(time.monotonic() - self._batch_ended, log.warning, "Raise num_workers")
+        self._batch_ended = 0.0
 
     def count(self, update: Update, counters: Counters, frames: int, atoms: int, ends_epoch: bool) -> None:
         """After each window. Every rank calls it."""

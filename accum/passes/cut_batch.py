@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.base import Tensor
 from .pieces import DescribedPieces
 from .pooling import BatchLoss
-from .potential import B, Outputs, Potential
+from .potential import B, Outputs, Potential, Tensor
 
 Combine = Callable[[Sequence[slice], Outputs], Outputs]
 """From some consecutive pieces and their outputs end to end, to what they add to the batch's outputs."""
@@ -30,7 +29,7 @@ class CutBatch:
         predict: Callable[[slice], Outputs],
         combine: Combine,
         guess: Callable[[Outputs], Outputs],
-        loss: BatchLoss,
+        loss: BatchLoss[Any],
     ) -> None:
         self.pieces, self.share, self._framework = pieces, share, loss.potential.framework
         self._predict, self._combine, self._guess, self._loss = predict, combine, guess, loss
@@ -46,7 +45,7 @@ class CutBatch:
         batch: B,
         pieces: Sequence[slice],
         predict: Callable[[slice], Outputs],
-        loss: BatchLoss,
+        loss: BatchLoss[Any],
     ) -> CutBatch:
         def rows(name: Hashable) -> list[int]:
             each = potential.rows(batch, str(name))
@@ -68,7 +67,7 @@ class CutBatch:
         pieces: Sequence[slice],
         predict: Callable[[slice], Outputs],
         combine: Combine,
-        loss: BatchLoss,
+        loss: BatchLoss[Any],
     ) -> CutBatch:
         why = "a frame is cut, and the loss needs the outputs of all its atoms"
         share = (pieces[-1].stop - pieces[0].start) / int(potential.counts(batch).atoms.sum())

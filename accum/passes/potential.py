@@ -16,9 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..backends import framework_of
-from ..backends.base import Tensor
 from .cut_layers import Layer
 
+Tensor = Any
 B = TypeVar("B")
 """The trainer's own kind of batch. accum only ever hands it back."""
 Outputs = dict[str, Tensor]

@@ -119,7 +119,7 @@ class Runner(Generic[B]):
         return [(frames, partial(self.predict_piece, batch, load, frames)) for frames in every]
 
     def cut(
-        self, batch: B, load: Load, plan: Planned, loss: BatchLoss, around: Paused = nullcontext
+        self, batch: B, load: Load, plan: Planned, loss: BatchLoss[B], around: Paused = nullcontext
     ) -> CutBatch:
         """The batch in the pieces of `plan`. Each forward pass runs inside the context `around()`."""
         assert plan.pieces

@@ -60,7 +60,7 @@ class RunFiles(ABC):
     def make_room(self, earlier: files.EarlierRun, position: int | None) -> None:
         """Give `earlier` what the run would overwrite if it goes on from `position`, or with None begins anew.
 
-        The journal is dealt with already.
+        The journal is dealt with afterwards.
         """
 
 
@@ -85,29 +85,30 @@ class Start:
 class Folder:
     """Only rank 0 holds it. It keeps the locks that it takes until `stack` closes."""
 
-    def __init__(
-        self, run_files: RunFiles, stack: ExitStack, earlier: files.EarlierRun | None = None
-    ) -> None:
+    def __init__(self, run_files: RunFiles, stack: ExitStack) -> None:
         self.files, self._stack, self._is_locked = run_files, stack, False
-        self.earlier = earlier or files.EarlierRun()
+        self.earlier = files.EarlierRun()
         self._seen = run_files.checkpoints()
 
     @cached_property
     def data(self) -> Identity:
         return Identity(self.files.data())
 
-    def resume(self) -> Start:
-        """From the newest checkpoint that is not damaged, if there is one. It writes nothing."""
-        passed_over = []
+    def newest(self, warnings: list[str]) -> Saved | None:
+        """The newest checkpoint that is not damaged. Each that it passes over adds to `warnings`."""
         for path in reversed(self._seen):
             try:
-                start = self.start_from(self.files.read(path))
+                return self.files.read(path)
             except files.Damaged as error:
-                passed_over.append(f"accum: {error} Passing over it.")
-            else:
-                start.warnings[:0] = passed_over
-                return start
-        return Start(warnings=passed_over)
+                warnings.append(f"accum: {error} Passing over it.")
+        return None
+
+    def resume(self) -> Start:
+        """From that checkpoint, or from the beginning if there is none. It writes nothing."""
+        saved = self.newest(passed_over := list[str]())
+        start = self.start_from(saved) if saved else Start()
+        start.warnings[:0] = passed_over
+        return start
 
     def start_from(self, saved: Saved) -> Start:
         """A finished run whose data has changed is a `ConfigError`, since it would train on none of it."""
@@ -150,9 +151,9 @@ class Folder:
         position = saved.position if saved else None
         # A log's rows after the newest checkpoint are about to be written again, so they need no copy.
         earlier.copies_logs = not (saved and [saved.path] == self._seen[-1:] and not start.changes)
+        self.files.make_room(earlier, position)
         if (log := self.files.journal()) is not None:
             journal.cut(log, position, earlier)
-        self.files.make_room(earlier, position)
         if saved:
             notice = earlier.notice(f"this run goes on from {saved.path}, and would overwrite later work")
         else:

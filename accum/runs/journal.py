@@ -6,19 +6,21 @@ import json
 import math
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from .. import ConfigError, Counters, Update
 from . import files
 from .ranks import Ranks
 
+T = TypeVar("T")
 NAME = "accum.jsonl"
 FORMAT = 2
 LINE_UPDATES = 100
 """The updates between two lines inside an epoch, for a trainer that has no frequency of display."""
+_MUCH_WAITING, _LONG_ENOUGH = 0.25, 60.0  # a share of the time, and the seconds of training that must show it
 
 
 def read(path: Path) -> list[dict[str, Any]]:
@@ -84,10 +86,29 @@ class Journal:
         self._step_unit, self._max_grad_norm = step_unit, max_grad_norm
         self._totals, self._began = replace(totals), time.monotonic()
         self._frames = self._atoms = 0  # of this rank, since the ranks last pooled them
+        self._waited, self._waited_before, self._line_began = 0.0, 0.0, self._began
+        self._has_warned = False
 
     def start(self) -> None:
         """Training begins. What came before is left out of `seconds`."""
-        self._began = time.monotonic()
+        self._began = self._line_began = time.monotonic()
+
+    def timing(self, batches: Iterable[T], warn: Callable[[str], object], advice: str) -> Iterator[T]:
+        """The same batches, while the time spent waiting for them is noted. `warn` is told once if it is much."""
+        began = time.monotonic()
+        for batch in batches:
+            self.note_wait(time.monotonic() - began, warn, advice)
+            yield batch
+            began = time.monotonic()
+
+    def note_wait(self, seconds: float, warn: Callable[[str], object], advice: str) -> None:
+        """This rank has waited so long for a batch."""
+        self._waited += seconds
+        elapsed = time.monotonic() - self._began
+        if not self._has_warned and elapsed > _LONG_ENOUGH and self._waited > _MUCH_WAITING * elapsed:
+            self._has_warned = True
+            if self._ranks.rank == 0:
+                warn(f"accum: {self._waited / elapsed:.0%} of the time is spent waiting for data. {advice}.")
 
     def count(self, update: Update, frames: int, atoms: int) -> None:
         """After each window, with what this rank has trained on in it."""
@@ -117,6 +138,8 @@ class Journal:
         """Add a line. Every rank calls it."""
         peak, totals = self.pool(), self.totals()
         self._totals.clipped = self._totals.applied = 0
+        waiting = (self._waited - self._waited_before) / max(time.monotonic() - self._line_began, 1e-9)
+        self._waited_before, self._line_began = self._waited, time.monotonic()
         record = {
             "format": FORMAT,
             "position": position,
@@ -126,6 +149,7 @@ class Journal:
             "atoms": totals.atoms,
             "seconds": totals.seconds,
             "peak_memory": peak,
+            "waiting_for_data": round(waiting, 3),
             "lr": update.lrs[0],
             "loss": update.loss if math.isfinite(update.loss) else None,
             "grad_norm": update.grad_norm if math.isfinite(update.grad_norm) else None,

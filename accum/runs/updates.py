@@ -77,7 +77,7 @@ class Updater(Generic[B]):
 
     def accumulator(self, model: Any, optimizer: Any, **settings: Any) -> Accumulator:
         """One for `run`, whose ranks vote on stopping. `settings` are further keywords of `Accumulator`."""
-        own = {"nonfinite": self._nonfinite, "noise_scale": self._noise_scale}
+        own: dict[str, Any] = {"nonfinite": self._nonfinite, "noise_scale": self._noise_scale}
         return VotingAccumulator(self._stopper, model, optimizer, lambda _: self._length, **own, **settings)
 
     def run(self, acc: Accumulator, batches: Sequence[WeightedBatch], shared: bool = False) -> Update:
@@ -114,12 +114,13 @@ class Updater(Generic[B]):
 
     def _attempt(self, batches: Sequence[WeightedBatch]) -> None:
         """It begins again, with a lower limit, if a pass runs out of memory."""
+        packs = self._pack and len(batches) > 1
         jobs = [
-            _Job(place, each, *self.runner.load(each.batch, each.part, self._pack))
+            _Job(place, each, *self.runner.load(each.batch, each.part, packs))
             for place, each in enumerate(batches)
         ]
         loads = [job.load for job in jobs]
-        plan = windows.of_window(loads, self.runner.executor.limit, self._pack, self._noise_scale)
+        plan = windows.of_window(loads, self.runner.executor.limit, packs, self._noise_scale)
         self._length, self.results, meetings = len(plan) or 1, [], itertools.count()
         if not (self._is_pooled and jobs) and all(load.part.of == 1 for load in loads):
             self._exchanges.attend_the_rest()  # the others wait for this rank

@@ -80,7 +80,9 @@ class Verifier(Generic[B]):
         if self._ranks.rank == 0:
             print(text)
 
-    def check(self, windows: Iterable[Window], way: Way, varies: bool = True, packs: bool = False) -> bool:
+    def check(
+        self, windows: Iterable[Window], way: Way, varies: bool = True, packs: bool = False, title: str = ""
+    ) -> bool:
         """Whether the gradients agree, on the first of these ever smaller windows that the trainer can run.
 
         It checks `way`. If it `varies`, it also checks the ways that less memory would bring, and if the
@@ -94,10 +96,10 @@ class Verifier(Generic[B]):
             )
         atoms = self._atoms(window)
         sizes = f"{min(atoms)} to {max(atoms)}" if min(atoms) < max(atoms) else atoms[0]
-        self.say(f"{len(atoms)} frames of {sizes} atoms")
+        self.say(f"{title}{len(atoms)} frames of {sizes} atoms")
         self.say(f"  Compared with {window.words}")
         self.say(f"  {f'{self._trainer}:':<33}{stock}")
-        ways, errors = {"as it is set up": way}, []
+        ways, errors = {"as in the input": way}, []
         if varies:
             ways |= self._other_ways(window, way, max(atoms), packs)
         for name, each in ways.items():

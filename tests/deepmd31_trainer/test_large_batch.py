@@ -25,7 +25,7 @@ from deepmd_kit.jobs import (
     training,
 )
 
-from accum.deepmd.run.loop import Loop
+from accum.deepmd.run.loop import TrainingLoop
 
 
 def test_it_is_that_version_and_its_pt_expt_is_refused(tmp_path, capsys):
@@ -86,7 +86,7 @@ def test_frames_that_are_cut_and_joined(backend, name, tmp_path):
 
 
 def test_two_tasks_stop_and_resume(bench, monkeypatch):
-    def train(self, span, *rest, real=Loop.train):
+    def train(self, span, *rest, real=TrainingLoop.train):
         if span.start == 1:
             signal.raise_signal(signal.SIGTERM)
         real(self, span, *rest)
@@ -94,7 +94,7 @@ def test_two_tasks_stop_and_resume(bench, monkeypatch):
     changes = by_updates(2), training(save_freq=1, max_ckpt_keep=2)
     whole, job = (bench.job(*changes, transform=multi_task) for _ in range(2))
     whole.run("accum")
-    monkeypatch.setattr(Loop, "train", train)
+    monkeypatch.setattr(TrainingLoop, "train", train)
     with pytest.raises(SystemExit, match="143"):
         job.run("accum", "--resume")
     job.run("accum", "--resume").assert_matches(whole)

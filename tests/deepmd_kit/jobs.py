@@ -296,14 +296,14 @@ def only(*backends):
 
 def passes(monkeypatch, action=lambda atoms, outputs: None):
     """The atoms of each pass over a graph from here on. `action` gets them, and the pass's outputs."""
-    from accum.deepmd.passes.questions import GraphQuestion
+    from accum.deepmd.passes.batches import GraphBatch
 
-    def run(self, graph, extras, real=GraphQuestion.run):
+    def run(self, graph, extras, real=GraphBatch.run):
         rows = real(self, graph, extras)
         atoms.append(len(graph.table))
         action(atoms[-1], rows.values)
         return rows
 
     atoms = []
-    monkeypatch.setattr(GraphQuestion, "run", run)
+    monkeypatch.setattr(GraphBatch, "run", run)
     return atoms

@@ -11,8 +11,8 @@ from unittest import mock
 import kits
 import numpy as np
 
-from accum.deepmd.passes.questions import GraphQuestion
-from accum.deepmd.run.loop import Loop
+from accum.deepmd.passes.batches import GraphBatch
+from accum.deepmd.run.loop import TrainingLoop
 from deepmd_kit.jobs import call
 
 jobs = json.loads(Path("jobs.json").read_text())
@@ -40,13 +40,13 @@ for job in jobs:
     loops, pieces = [], []
     os.environ["NUM_WORKERS"] = str(job.get("workers", 0))
 
-    def train(self, span, *rest, real=Loop.train, job=job, loops=loops):
+    def train(self, span, *rest, real=TrainingLoop.train, job=job, loops=loops):
         loops.append(self)
         if job["fault"] == "sigterm" and kit.rank == 1 and span.stop == 4:
             os.kill(os.getpid(), signal.SIGTERM)
         return real(self, span, *rest)
 
-    def run(self, graph, extras, real=GraphQuestion.run, job=job, pieces=pieces, loops=loops):
+    def run(self, graph, extras, real=GraphBatch.run, job=job, pieces=pieces, loops=loops):
         rows = real(self, graph, extras)
         if loops and self.trainer.inner.training:
             pieces.append(len(graph.table))
@@ -54,7 +54,7 @@ for job in jobs:
                 run_out(rows.values["energy_derv_r"])
         return rows
 
-    with mock.patch.object(Loop, "train", train), mock.patch.object(GraphQuestion, "run", run):
+    with mock.patch.object(TrainingLoop, "train", train), mock.patch.object(GraphBatch, "run", run):
         try:
             status = call(
                 "accum", job["backend"], job["arguments"], job["folder"], job.get("false_device", True)

@@ -8,8 +8,8 @@ from unittest import mock
 
 import kits
 
-from accum.deepmd.run.loop import Loop
-from accum.deepmd.run.stopping import Stopper
+from accum.deepmd.run.loop import TrainingLoop
+from accum.runs.stopping import Stopper
 from deepmd_kit.jobs import call
 
 kit = kits.make(sys.argv[1])
@@ -22,18 +22,18 @@ else:
 due = []
 
 
-def train(self, span, *rest, real=Loop.train):
+def train(self, span, *rest, real=TrainingLoop.train):
     due[:] = [signal.SIGTERM] * 2 * (kit.rank == 1 and span.start == 2 and not self.trainer.origin.resumed)
     real(self, span, *rest)
 
 
-def before_pass(self, real=Stopper.before_pass):
+def forward_pass(self, real=Stopper.forward_pass):
     while due:
         signal.raise_signal(due.pop())
-    real(self)
+    return real(self)
 
 
-Loop.train, Stopper.before_pass = train, before_pass
+TrainingLoop.train, Stopper.forward_pass = train, forward_pass
 for job in json.loads(Path("jobs.json").read_text()):
     statuses = []
     for _ in range(2):

@@ -145,7 +145,7 @@ def test_a_left_handed_cell_trains_as_the_right_handed_one(bench, name, monkeypa
 
     bench.change(SPIN if name == "spin" else descriptor({**SE_A, "sel": "auto"}))
     if name == "whole frames":
-        monkeypatch.setattr("accum.deepmd.passes.routes.lower_of", lambda *_: None)
+        monkeypatch.setattr("accum.deepmd.passes.potential.lower_of", lambda *_: None)
     stock, ours = run("dp", [0, 1, 2]), run("accum", [1, 0, 2], CUT)
     ours.assert_matches(stock)
     np.testing.assert_allclose(ours.lcurve(), stock.lcurve(), rtol=0.011)
@@ -157,7 +157,7 @@ def test_a_left_handed_cell_trains_as_the_right_handed_one(bench, name, monkeypa
 def test_dpa4_with_use_compile_trains_whole_or_cut(bench, monkeypatch):
     """The model is traced, and the traced graph runs without Inductor."""
     monkeypatch.setattr("torch.compile", lambda traced, **_: traced)
-    monkeypatch.setattr("accum.deepmd.passes.routes._TRIAL", 1)  # so that the measuring pass is cut too
+    monkeypatch.setattr("accum.passes.sizing._FIRST_SAMPLE", 1)  # so that the measuring pass is cut too
     bench.change({"model": DENS["model"]}, training(numb_steps=2))
     stock = bench.job().run("dp")
     for size in ("auto", 4):
@@ -174,7 +174,7 @@ def test_frames_of_any_size_and_periodicity_share_one_pass_without_padding(bench
     (bench.folder / "isolated" / "nopbc").touch()
     bench.use([*bench.config["training"]["training_data"]["systems"], isolated])
     with monkeypatch.context() as patch:  # stock's own forward pass, for each batch
-        patch.setattr("accum.deepmd.passes.routes.lower_of", lambda *_: None)
+        patch.setattr("accum.deepmd.passes.potential.lower_of", lambda *_: None)
         plain = bench.accum(by_updates(10))
     atoms = passes(monkeypatch)
     ours = bench.accum(by_updates(10, **PACK))

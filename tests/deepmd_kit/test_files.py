@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from accum.deepmd import curves
-from accum.deepmd.run.loop import Loop
+from accum.deepmd.run.progress import RunProgress
 
 from . import systems
 from .jobs import by_updates, call, multi_task, only, training
@@ -64,7 +64,7 @@ def test_yaml_with_an_odd_blank(bench, capsys, blank):
 def test_a_save_that_fails_names_the_file_and_the_cause(bench, capsys, monkeypatch):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 
-    def save(self, *rest, real=Loop._save):
+    def save(self, *rest, real=RunProgress.save):
         handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]) if self.position == 2 else limits)
         try:
@@ -73,7 +73,7 @@ def test_a_save_that_fails_names_the_file_and_the_cause(bench, capsys, monkeypat
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
             signal.signal(signal.SIGXFSZ, handler)
 
-    monkeypatch.setattr(Loop, "_save", save)
+    monkeypatch.setattr(RunProgress, "save", save)
     job = bench.job(training(save_freq=1)).run("accum", status=1)
     assert f"{job.checkpoint(2).name} cannot be written: File too large" in capsys.readouterr().err
     assert job.saved() == [1] and job.checkpoint().is_file() and not list(job.folder.glob(".*.partial"))

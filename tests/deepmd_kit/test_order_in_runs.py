@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import accum
-from accum.deepmd.run.loop import Loop
+from accum.deepmd.run.loop import TrainingLoop
 from accum.deepmd.trainers.compute import Compute
 
 from . import systems
@@ -154,7 +154,7 @@ def test_tasks_come_as_often_as_model_prob_and_num_epoch_dict_say(bench, monkeyp
         def note(self, span, local, _):
             tasks.extend(batch.task for batch in local.batches for _ in range(batch.merged))
 
-        monkeypatch.setattr(Loop, "train", note)
+        monkeypatch.setattr(TrainingLoop, "train", note)
         bench.job(by_updates(50), training(disp_training=False), transform=transform).run("accum")
         return len(tasks), tasks.count("one") / len(tasks)
 
@@ -273,14 +273,14 @@ def test_no_two_threads_parse_a_header_at_once(bench, monkeypatch, order):
 
 
 def test_a_run_reads_on_without_readers_that_die(bench, workers, children, monkeypatch):
-    def train(*arguments, real=Loop.train):
+    def train(*arguments, real=TrainingLoop.train):
         for child in children()[:1]:
             child.kill()
         real(*arguments)
 
     whole = bench.change(by_updates(), training(numb_steps=10)).accum()
     workers(2)
-    monkeypatch.setattr(Loop, "train", train)
+    monkeypatch.setattr(TrainingLoop, "train", train)
     job = bench.accum()
     job.assert_matches(whole, 0)
     assert job.log().count("reads the data died") == 1 and not children()

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import accum
-from accum.deepmd.run.loop import Loop
+from accum.deepmd.run.loop import TrainingLoop
 
 from .jobs import DPA1, build, by_updates, call, descriptor, inside, only, training
 
@@ -26,13 +26,13 @@ def contents(folder):
 def stopped(job, program, *flags, at=2):
     """Run it until SIGTERM comes, in the window that ends `at`."""
 
-    def train(self, span, *rest, real=Loop.train):
+    def train(self, span, *rest, real=TrainingLoop.train):
         real(self, span, *rest)
         if span.stop == at:
             signal.raise_signal(signal.SIGTERM)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match="143"):
-        patch.setattr(Loop, "train", train)
+        patch.setattr(TrainingLoop, "train", train)
         job.run(program, *flags)
     return job
 

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import accum
-from accum.deepmd.run.loop import Loop
+from accum.deepmd.run.loop import TrainingLoop
 
 from . import systems
 from .jobs import (
@@ -56,7 +56,7 @@ def assert_starts_from(job, path, *flags):
         seen.update({name: value.numpy().copy() for name, value in state.items() if hasattr(value, "shape")})
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Loop, "run", run)
+        patch.setattr(TrainingLoop, "run", run)
         job.run("accum", *flags)
     assert seen.keys() == {name for name, value in expected.items() if hasattr(value, "shape")}
     for name, value in seen.items():
@@ -176,7 +176,7 @@ def test_resume_passes_over_nothing_but_damage(bench, capsys, monkeypatch):
 def test_a_second_run_in_a_folder_that_is_in_use_changes_nothing(bench, capsys, monkeypatch, other):
     job = bench.job(by_updates(), EVERY)
 
-    def train(self, span, *rest, real=Loop.train):
+    def train(self, span, *rest, real=TrainingLoop.train):
         if span.start == 2:
             monkeypatch.undo()
             before = contents(rewritten(bench, job, by_updates(), other).folder)
@@ -186,8 +186,8 @@ def test_a_second_run_in_a_folder_that_is_in_use_changes_nothing(bench, capsys, 
             assert contents(job.folder) == before
         real(self, span, *rest)
 
-    monkeypatch.setattr(Loop, "train", train)
-    assert job.run("accum").saved() == [1, 2, 3, 4] and Loop.train is not train
+    monkeypatch.setattr(TrainingLoop, "train", train)
+    assert job.run("accum").saved() == [1, 2, 3, 4] and TrainingLoop.train is not train
 
 
 @only("pt")

@@ -170,14 +170,14 @@ STAND_INS = {
 ACCUM = """
 import os, pathlib, sys, time
 import accum.cli
-from accum.deepmd.run.loop import Loop
-def train(self, span, *rest, real=Loop.train):
+from accum.deepmd.run.loop import TrainingLoop
+def train(self, span, *rest, real=TrainingLoop.train):
     if span.start == int(os.environ["WAIT_AT"]):
         pathlib.Path("waiting").write_text(str(os.getpid()))
         while not self._stopper.received:
             time.sleep(0.01)
     real(self, span, *rest)
-Loop.train = train
+TrainingLoop.train = train
 sys.exit(accum.cli.main())
 """
 

@@ -42,7 +42,7 @@ def test_it_passes_and_writes_nothing(verify):
 
 @only("pt")
 @pytest.mark.parametrize(
-    ("atoms", "way"), [(6, "as in the input"), (24, "with pack"), (3, "with frames cut")]
+    ("atoms", "way"), [(24, "as in the input"), (6, "without pack"), (3, "with frames cut")]
 )
 def test_it_checks_every_way_that_it_times(verify, atoms, way, monkeypatch):
     spoil(monkeypatch, atoms.__eq__)

@@ -75,15 +75,15 @@ sys.exit(status)
 # Gives each forward and backward pass only so many MB more than the process holds before the first.
 CAPPED = """
 import re, resource, sys, accum.cli
-from accum.deepmd.passes.driver import Driver
-room, run, limit = float(sys.argv.pop(1)) * 1e6, Driver.run, []
+from accum.deepmd.passes.updates import Updates
+room, run, limit = float(sys.argv.pop(1)) * 1e6, Updates.run, []
 def capped(*arguments):
     if not limit:
         held = int(re.search(r"VmData:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
         limit.append(held + int(room))
         resource.setrlimit(resource.RLIMIT_DATA, (limit[0], resource.RLIM_INFINITY))
     return run(*arguments)
-Driver.run = capped
+Updates.run = capped
 sys.exit(accum.cli.main())
 """
 

@@ -18,7 +18,7 @@ LAUNCHES = [(name, ranks, f"common,{name}_only") for name in kits.INSTALLED for 
 LAUNCHES += [("paddle", 2, "with_fleet")] * ("paddle" in kits.INSTALLED)
 # The pretend device needs a PyTorch that lets Python register one.
 if "torch" in kits.INSTALLED and tuple(map(int, version("torch").split(".")[:2])) >= (2, 10):
-    LAUNCHES.append(("torch", 2, "on_pretend,wrapper_on_pretend"))
+    LAUNCHES.append(("torch", 2, "on_pretend"))
 
 
 @functools.cache

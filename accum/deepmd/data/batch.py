@@ -33,8 +33,8 @@ class LoadedBatch(NamedTuple):
     """The frames that it holds. It is empty if one of DeePMD-kit's loaders read them without naming them."""
     seed: int | None = None
     """The seed for whatever its pass draws at random."""
-    seeds: tuple[int, ...] = ()
-    """The seed of each batch that it merges, if it merges several like batches of a window."""
+    merged: int = 1
+    """The number of like batches of a window that it merges, which is 1 for an ordinary batch."""
     part: Part = Part(0)
     """Its place in the window, and this rank's part if ranks divide it."""
     relative_size: float = 1.0
@@ -43,11 +43,6 @@ class LoadedBatch(NamedTuple):
     """The neighbours of each frame, if a reader has looked for them."""
     members: tuple[LoadedBatch, ...] = ()
     """The batches that it stands for, if they differ in shape. Its own inputs are then padded."""
-
-    @property
-    def merged(self) -> int:
-        """The number of batches that it merges, which is 1 for an ordinary batch."""
-        return len(self.seeds) or 1
 
     @property
     def found(self) -> frozenset[str]:
@@ -87,21 +82,6 @@ class LoadedBatch(NamedTuple):
             atoms = self.atoms
             rows[sum(atoms)] = slice(sum(atoms[: at.start]), sum(atoms[: at.stop]))
         return {k: v[rows[_rows(k, v)]] if _rows(k, v) in rows else v for k, v in values.items()}
-
-    def some(self, start: int, stop: int) -> LoadedBatch:
-        """Return only the batches from `start` to `stop` of those that this one merges, as one batch."""
-        if stop - start == self.merged:
-            return self
-        size, seeds = self.frames // self.merged, self.seeds[start:stop]
-        at = slice(start * size, stop * size)
-        return self._replace(
-            inputs=self.cut(self.inputs, at),
-            labels=self.cut(self.labels, at),
-            source=self.source[at],
-            graphs=self.graphs[at],
-            seed=seeds[0],
-            seeds=seeds,
-        )
 
     def describe(self, frame: int) -> str:
         """Name one of its frames, as the subject of a sentence in a message."""

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from ... import ConfigError
-from ...runs import files, lock
+from ...runs import files
 from ..trainers import Package
 
 
@@ -37,9 +36,6 @@ class Outputs:
         flows = {"full_validation": table, "ema_full_validation": _of_ema(table)}
         self.tables = [path for flow, path in flows.items() if self._validating.get(flow)]
         """The logs of full validation."""
-
-    def locked(self) -> AbstractContextManager[None]:
-        return lock.holding([self.prefix.parent, self.folder], [self.curve] * self.displays)
 
     def link(self, prefix: Path) -> Path:
         return Path(f"{prefix}{self.suffix}")

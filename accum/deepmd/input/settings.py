@@ -50,8 +50,8 @@ def arguments() -> list[Argument]:
             'an integer >= 1, "auto" or null',
             "The most atoms whose inner tensors are held at once. A batch may be cut, and so may a frame. "
             "`auto` is what fits, and `null` is no limit."),
-        key("pack", bool, False, lambda _: True, "true or false",
-            "Let a window's batches share passes."),
+        key("pack", bool, True, lambda _: True, "true or false",
+            "Let a window's batches share passes, wherever they can."),
         key("ramp", [dict, type(None)], None, _is_ramp,
             'a mapping from update index (>= 0) to acc_freq (>= 1), such as {"0": 2, "1000": 8}',
             '`{"update index": acc_freq, ...}`. `acc_freq` holds until the first index.'),
@@ -129,6 +129,12 @@ class Settings:
         most = max(self.global_acc_freq or self.acc_freq, *self.ramp.values(), 1)
         return "equal" if self.weight == "auto" and most == 1 else self.weight
 
+    def passes_under(self, zero_stage: int) -> tuple[int | str | None, bool]:
+        """Return `max_atoms` and `pack` as they apply. ZeRO 2 and 3 need the same passes on every rank."""
+        if zero_stage < 2:
+            return self.max_atoms, self.pack
+        return None if self.max_atoms == "auto" else self.max_atoms, False
+
     def check_run(self, optimizer: str, zero_stage: int, ranks: int) -> None:
         """Refuse what cannot work with this optimizer and this layout."""
         if optimizer == "LKF":
@@ -142,7 +148,6 @@ class Settings:
             )
         uneven = {
             "a number for max_atoms": isinstance(self.max_atoms, int),
-            "pack": self.pack,
             'nonfinite: "drop"': self.nonfinite == "drop",
             "a global_acc_freq that the ranks do not divide": (self.global_acc_freq or 0) % ranks,
         }

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...backends.framework import Framework
+from ...passes.potential import Counts
 from ...passes.recompute import adapter_for
 from ...plan import graphs
 from ...plan.graphs import NOBODY, Graph, Indices
@@ -88,8 +89,25 @@ class Lower(ABC):
             self._names += [f"{name}_derv_c"] * (output.reducible and output.c_differentiable)
         caps = [(rcut, own if sel else ()) for rcut, own in set(_caps(model))]
         excluded = model.atomic_model.pair_exclude_types if seam == "call_common" else ()
+        blocks = [m for m in adapter_for(model).modules(model) if getattr(m, "use_dynamic_sel", False)]
+        self._angles = next(((m.a_rcut, m.a_sel) for m in blocks if hasattr(m, "a_rcut")), None)
         neighbours.library()  # before any reader is forked
         self.reach = Reach(model.get_rcut(), sel, model.mixed_types(), caps, [*map(tuple, excluded or ())])
+
+    def counts(self, found: Sequence[Graph]) -> Counts:
+        """Count each graph's centres and edges, and its angles if the model's memory follows those."""
+        each = [np.count_nonzero(graph.table != NOBODY, axis=1) for graph in found]
+        atoms, edges, most = np.array([(len(own), own.sum(), own.max()) for own in each]).T
+        return Counts(
+            atoms, edges, most, np.array([*map(self._count_angles, found)]) if self._angles else None
+        )
+
+    def _count_angles(self, graph: Graph) -> int:
+        assert self._angles
+        (cutoff, most), (centres, places) = self._angles, np.nonzero(graph.table != NOBODY)
+        vectors = graph.coord[graph.table[centres, places]] - graph.coord[centres]
+        near = np.bincount(centres[np.einsum("ij,ij->i", vectors, vectors) < cutoff**2])
+        return int((np.minimum(near, most) ** 2).sum())
 
     @abstractmethod
     def run(self, graph: Graph, extras: Extras, derivatives: bool = True) -> Rows:

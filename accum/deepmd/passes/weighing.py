@@ -25,9 +25,6 @@ class Weighed(NamedTuple):
     factor: float = 1.0
     """The factor by which the whole loss is multiplied."""
 
-    def some(self, start: int, stop: int) -> Weighed:
-        return self._replace(batch=self.batch.some(start, stop))
-
 
 def can_join(first: LoadedBatch, other: LoadedBatch) -> bool:
     """Whether one batch can stand for both. A cell is the model's concern, and no loss reads it."""

@@ -9,13 +9,13 @@ from typing import Any
 from ... import Accumulator, ConfigError, Counters, NonFiniteError
 from ...backends.framework import Framework
 from ...runs import files
-from ...runs.journal import Tally
+from ...runs.journal import RunTotals
 from ..internals import log
 from ..trainers import Trainer
 from . import finite
 
 KEY = "accum"
-FORMAT = 3
+FORMAT = 4
 
 
 def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
@@ -28,7 +28,15 @@ def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
 
 def _from_format_2(saved: dict[str, Any]) -> dict[str, Any]:
     """Convert format 2, which does not say how many frames and seconds the run has taken."""
-    return {**saved, "tally": asdict(Tally(int(saved["clipped"]), int(saved["applied"]), None, None, None))}
+    return {
+        **saved,
+        "tally": asdict(RunTotals(int(saved["clipped"]), int(saved["applied"]), None, None, None)),
+    }
+
+
+def _from_format_3(saved: dict[str, Any]) -> dict[str, Any]:
+    """Format 3 does not know the data by its contents."""
+    return {**saved, "contents": None}
 
 
 def read(framework: Framework, path: Path | str) -> dict[str, Any]:
@@ -49,7 +57,7 @@ def own_part(checkpoint: dict[str, Any], path: Path | str | None, step_unit: str
             f"{path} counts in {saved['step_unit']!r}, but training.accum.step_unit is {step_unit!r}. "
             "Set it back, or start a new schedule with --init-model."
         )
-    for migrate in (_from_format_1, _from_format_2)[int(saved["format"]) - 1 :]:
+    for migrate in (_from_format_1, _from_format_2, _from_format_3)[int(saved["format"]) - 1 :]:
         saved = migrate(saved)
     return saved
 
@@ -64,11 +72,11 @@ def resume_point(trainer: Trainer, step_unit: str) -> tuple[int, dict[str, Any]]
     return int(saved["position"]) if saved else trainer.saving.stock_position(checkpoint), saved
 
 
-def tally_of(saved: dict[str, Any], position: int) -> Tally:
+def totals_of(saved: dict[str, Any], position: int) -> RunTotals:
     """Return the journal's totals at a checkpoint. Those of `dp` have none, so theirs are unknown."""
     if saved:
-        return Tally(**saved["tally"])
-    return Tally(frames=None, atoms=None, seconds=None) if position else Tally()
+        return RunTotals(**saved["tally"])
+    return RunTotals(frames=None, atoms=None, seconds=None) if position else RunTotals()
 
 
 def restore(acc: Accumulator, saved: dict[str, Any]) -> None:

@@ -13,7 +13,7 @@ from ... import Update
 from ...runs import files
 from ..internals import log
 from ..passes import metrics
-from ..passes.driver import Driver
+from ..passes.updates import Updates
 from ..trainers import Trainer
 from .feeds import Feed
 from .finite import NonFiniteFrames
@@ -41,7 +41,7 @@ class Display:
     def __init__(
         self,
         trainer: Trainer,
-        driver: Driver,
+        updates: Updates,
         feed: Feed,
         bad_frames: NonFiniteFrames,
         schedule: Schedule,
@@ -49,7 +49,7 @@ class Display:
         stack: ExitStack,
     ) -> None:
         stock = trainer.stock
-        self._trainer, self._driver, self._settings = trainer, driver, schedule.settings
+        self._trainer, self._updates, self._settings = trainer, updates, schedule.settings
         self._feed, self._bad_frames = feed, bad_frames
         self._timer = trainer.monitor.clock(start, schedule.end)
         self._averages = getattr(stock, "disp_avg", False)
@@ -105,7 +105,7 @@ class Display:
             self._trained.clear()
 
     def _errors(self, task: str, of_all_ranks: bool) -> dict[str, float]:
-        records = [record.on_host() for record in self._driver.records]
+        records = [record.on_host() for record in self._updates.records]
         if of_all_ranks:
             records = [record for theirs in self._trainer.framework.gather(records) for record in theirs]
         # Stock ends the run when it logs a NaN, which `nonfinite` has already assigned with.
@@ -118,15 +118,15 @@ class Display:
         trainer, trained, valid = self._trainer, {}, {}
         turn = position // max(trainer.stock.disp_freq, 1)
         trainer.wrapper.eval()
-        with self._driver.acc.paused():
+        with self._updates.acc.paused():
             for task in trainer.tasks:
                 mean, errors = _Mean(), {}
                 if task not in self._trained and (batch := self._feed.sample(task, turn)):
-                    sampled = self._driver.evaluate(batch, rate)
+                    sampled = self._updates.evaluate(batch, rate)
                     bad = math.isnan(sampled.get("rmse", 0.0))  # `nonfinite` meets it when it is trained on
                     self._trained[task].add(dict.fromkeys(sampled, math.inf) if bad else sampled)
                 for batch in self._feed.validation(task, turn):
-                    if self._bad_frames.admits(batch, errors := self._driver.evaluate(batch, rate)):
+                    if self._bad_frames.admits(batch, errors := self._updates.evaluate(batch, rate)):
                         mean.add(errors, trainer.monitor.validation_weight(batch))
                 valid[task] = mean.errors() or {name: math.nan for name in errors if "l2_" not in name}
                 trained[task] = self._trained[task].errors() or dict.fromkeys(valid[task], math.nan)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -19,7 +20,7 @@ from ..data.reader import RawBatch, Reader, without_races
 from ..data.sampler import BatchSpec, Sampler, Source
 from ..input.settings import Settings
 from ..internals import log
-from ..passes import routes
+from ..passes.potential import DeepmdPotential
 from ..passes.weighing import Weigher
 from ..trainers import Trainer
 
@@ -67,10 +68,6 @@ class StockFeed:
         mean = source.mean_frames(frame, max(batch.atoms), self._trainer.ranks) if source else None
         return batch._replace(relative_size=batch.frames / mean) if mean else batch
 
-    def typical_atoms(self) -> float | None:
-        """Return the atoms in a typical batch, if that is known without reading any."""
-        return None
-
     def sample(self, task: str, turn: int) -> LoadedBatch | None:
         """Return a training batch that is not for an update, or None if `min_pair_dist` has emptied it."""
         return self._trainer.data.fetch(task, training=True)
@@ -91,12 +88,23 @@ class _Assignment(NamedTuple):
 
 
 class GlobalFeed:
-    """Gives the batches of accum's sampler, for `data_order: "global"`. It has the methods of `StockFeed`."""
+    """Gives the batches of accum's sampler, for `data_order: "global"`. It has the methods of `StockFeed`.
 
-    def __init__(self, trainer: Trainer, settings: Settings, sources: dict[tuple[str, bool], Source]) -> None:
+    `pass_atoms()` is the size of a pass, up to which like batches are merged.
+    """
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        settings: Settings,
+        sources: dict[tuple[str, bool], Source],
+        potential: DeepmdPotential,
+        pass_atoms: Callable[[], float],
+    ) -> None:
         self._trainer, self._settings, self._weigher = trainer, settings, Weigher(trainer, settings)
-        lowers, seed = routes.lowers_of(trainer), trainer.origin.seed
-        self._reader = Reader(sources, {task: lower.reach for task, lower in lowers.items()})
+        self._packs, self._pass_atoms = settings.passes_under(trainer.zero_stage)[1], pass_atoms
+        lowers, seed = potential.lowers, trainer.origin.seed
+        self._reader = Reader(sources, potential.reaches)
         self._in_atoms = {task for task, lower in lowers.items() if lower.is_local}
         self._as_graphs = set(lowers)
         self._sources = {task: source for (task, training), source in sources.items() if training}
@@ -124,10 +132,6 @@ class GlobalFeed:
             ahead.extend(itertools.islice(started, 1))
             yield local
 
-    def typical_atoms(self) -> float | None:
-        specs = [self._samples.of_task(task, turn) for task in self._sources for turn in range(8)]
-        return sum(frame.atoms for spec in specs for frame in spec.frames) / len(specs)
-
     def _start(self, window: range) -> tuple[int, _Assignment, Callable[[], list[RawBatch]]]:
         assigned = self._assign([self._sampler.spec(number) for number in window])
         return window.start, assigned, self._reader.start(assigned.specs)
@@ -152,7 +156,7 @@ class GlobalFeed:
         else:
             splits = not to_all and (not trainer.data.ragged or self._as_graphs == set(trainer.tasks))
             items = [self._items(specs[i]) for i in rest]
-            by_rank = passes.deal(items, ranks, splits, settings.noise_scale, settings.pack)
+            by_rank = passes.deal(items, ranks, splits, settings.noise_scale, self._packs)
         own = [part._replace(batch=rest[part.batch]) for part in by_rank[trainer.rank]]
         own += [Part(i, trainer.rank, ranks) for i in to_all]
         shared = any(part.of > 1 for parts in by_rank for part in parts)
@@ -165,7 +169,7 @@ class GlobalFeed:
         """
         settings, spec = self._settings, assigned.specs[at]
         if (
-            not (settings.pack and spec.task in self._weigher.merges and all(read.graphs))
+            not (self._packs and spec.task in self._weigher.merges & self._as_graphs and all(read.graphs))
             or settings.nonfinite == "drop"
             or getattr(self._trainer.stock, "has_min_pair_filter", False)
             or (settings.noise_scale and not at)
@@ -179,8 +183,11 @@ class GlobalFeed:
         groups: dict[Hashable, list[int]] = {}
         for at, each in enumerate(read):
             groups.setdefault(self._likeness(at, assigned, each), []).append(at)
-        batches = []
-        for group in groups.values():
+        atoms, batches = [sum(frame.atoms for frame in spec.frames) for spec in assigned.specs], []
+        most = self._pass_atoms()
+        for group in (
+            like[at] for like in groups.values() for at in passes.cut([atoms[i] for i in like], most)
+        ):
             part, specs = assigned.parts[group[0]], [assigned.specs[at] for at in group]
             if len(group) == 1:
                 batches.append(self._usable(first + part.batch, specs[0], read[group[0]])._replace(part=part))
@@ -191,7 +198,7 @@ class GlobalFeed:
                 spec, RawBatch(merging.merged([read[at].arrays for at in group]), graphs), len(group)
             )
             assert batch is not None
-            batches.append(batch._replace(source=spec.frames, seeds=tuple(spec.seed for spec in specs)))
+            batches.append(batch._replace(source=spec.frames, merged=len(group)))
         return RankBatches(batches, assigned.task, assigned.shared)
 
     def _made(self, spec: BatchSpec, read: RawBatch, merged: int = 1) -> LoadedBatch | None:
@@ -248,9 +255,14 @@ class GlobalFeed:
 Feed = StockFeed | GlobalFeed
 
 
-def feed_for(trainer: Trainer, settings: Settings) -> Feed:
+def feed_for(
+    trainer: Trainer,
+    settings: Settings,
+    potential: DeepmdPotential,
+    pass_atoms: Callable[[], float] = lambda: math.inf,
+) -> Feed:
     if settings.data_order == "global":
         if sources := trainer.data.sources():
-            return GlobalFeed(trainer, settings, sources)
+            return GlobalFeed(trainer, settings, sources, potential, pass_atoms)
         log.warning("accum: the trainer has data loaders that accum does not know, so their order is kept.")
     return StockFeed(trainer, settings)

@@ -12,8 +12,10 @@ from typing import Any
 
 from ... import Update
 from ..data.batch import LoadedBatch
+from ..input.settings import Settings
 from ..internals import log
 from ..trainers import Trainer
+from .progress import RunProgress
 from .schedule import Schedule
 
 
@@ -40,7 +42,14 @@ def _frames_in_a_batch(trainer: Trainer, ordered: bool) -> tuple[list[int], floa
     return sizes, mean if ordered else None
 
 
-def startup_line(trainer: Trainer, schedule: Schedule, position: int, index: int) -> str:
+def announce(trainer: Trainer, schedule: Schedule, progress: RunProgress, limit: str) -> None:
+    """Log what the run will do. `limit` describes its passes."""
+    at = progress.position, progress.index
+    log.info(f"{_startup_line(trainer, schedule, *at)}, {limit}{_updates_of_dp(trainer, schedule, *at)}")
+    _report_order(trainer, progress.sampling, progress.saved, progress.position, progress.batches)
+
+
+def _startup_line(trainer: Trainer, schedule: Schedule, position: int, index: int) -> str:
     count, last_start = schedule.windows(position, index, schedule.end)
     changes = [start for start in schedule.settings.ramp if index < start < index + count]
     totals = [schedule.global_batches(i) for i in (index, *changes)]
@@ -53,13 +62,13 @@ def startup_line(trainer: Trainer, schedule: Schedule, position: int, index: int
         batch = f"{_spread(min(totals) * min(sizes), max(totals) * max(sizes))} frames ({batch})"
     if mean and len(set(totals)) == 1 and mean < 0.99 * max(sizes):
         batch += f", on average {totals[0] * mean:.1f} frames"
-    line = f"accum: effective batch {batch}, {count} updates"
+    line = f"accum: effective batch {batch}, {index + count} updates"
     if count:
         line += f", final rate {trainer.compute.rate(last_start) * schedule.settings.lr_scale:.2e}"
     return line + (f", going on after update {index}" if position else "")
 
 
-def updates_of_dp(trainer: Trainer, schedule: Schedule, position: int, index: int) -> str:
+def _updates_of_dp(trainer: Trainer, schedule: Schedule, position: int, index: int) -> str:
     """Return a sentence for the opening line, unless `dp` would make as many updates from here on."""
     batches = trainer.origin.epoch_batches or 1  # to a position, if the length is in epochs
     every = schedule.settings.acc_freq if trainer.package.stock_accumulates else 1
@@ -69,7 +78,7 @@ def updates_of_dp(trainer: Trainer, schedule: Schedule, position: int, index: in
     return f". dp would make {'about ' * (batches != 1)}{count} updates of this input"
 
 
-def report_order(
+def _report_order(
     trainer: Trainer, fingerprint: str, saved: dict[str, Any], position: int, batch: int
 ) -> None:
     """Log which order of frames the run takes, and how that differs from the checkpoint's."""
@@ -108,18 +117,18 @@ def frame_record(rank: int) -> Iterator[Callable[[int, list[LoadedBatch]], None]
         yield note
 
 
-def suggest_acc_freq(update: Update, batches: int) -> int | None:
-    """The `acc_freq` at which the batch equals the noise scale, given that `batches` made this update."""
-    if update.noise_scale is None or not update.weight:
-        return None
-    return max(1, round(update.noise_scale * batches / update.weight))
-
-
-def noise_line(update: Update, unit: str, key: str, suggestion: int | None) -> str:
-    if suggestion is None:
-        return f"accum: no noise scale yet. If that lasts, the batch is too small to measure it: raise {key}."
-    line = f"accum: the noise scale of {update.noise_scale:.3g} {unit} suggests {key} {suggestion}."
-    return line + (" It is rough until about 1000 updates." if update.index < 1000 else "")
+def suggest_acc_freq(update: Update, settings: Settings, batches: int, logs: bool) -> int | None:
+    """Return the `acc_freq` at which the batch equals the noise scale, given this rank's `batches` in it."""
+    suggestion, key = None, "global_acc_freq" if settings.global_acc_freq else "acc_freq"
+    line = f"no noise scale yet. If that lasts, the batch is too small to measure it: raise {key}."
+    if update.noise_scale is not None and update.weight:
+        suggestion = max(1, round(update.noise_scale * (settings.global_acc_freq or batches) / update.weight))
+        unit = "frames" if settings.weight == "frames" else "batches"
+        line = f"the noise scale of {update.noise_scale:.3g} {unit} suggests {key} {suggestion}."
+        line += " It is rough until about 1000 updates." * (update.index < 1000)
+    if logs and settings.noise_scale:
+        log.info(f"accum: {line}")
+    return suggestion
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from ...runs.ranks import Ranks
 from .. import patches
 from ..internals import log
 from .compute import Compute
@@ -36,5 +37,6 @@ class Trainer(View):
     def __init__(self, stock: Any, variant: Variant) -> None:
         patches.TABLE.warn_if_untested("Check your input with `accum verify`.", log.warning)
         super().__init__(stock, variant)
+        self.variant, self.team = variant, Ranks(self.framework, self.rank, self.ranks)
         self.data, self.compute = variant.data(self, variant.setup), variant.compute(self)
         self.monitor, self.saving = variant.monitor(self), variant.saving(self)

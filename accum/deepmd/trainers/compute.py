@@ -33,6 +33,9 @@ class Compute(Job, ABC):
         kind = _LOSS_TYPES.get(type(loss).__name__, type(loss).__name__)
         return self.terms_of(kind, getattr(loss, "loss_func", None), getattr(loss, "label_name", ""))
 
+    def loss_of(self, task: str) -> Any:
+        return self.view.of_task("loss", task)
+
     def knows_loss(self, task: str) -> bool:
         """Whether the loss is one of DeePMD-kit's that gives the batch's inputs to the model as they are."""
         kind = type(self.view.of_task("loss", task))

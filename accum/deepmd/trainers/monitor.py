@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import IO, Any, NamedTuple
 
+from ...runs import files
 from ..data.batch import LoadedBatch
 from .view import Job
 
@@ -69,6 +70,10 @@ class Monitor(Job):
     def validates_fully(self, start: int, stop: int) -> bool:
         """Whether a full validation fell due in the window from `start` to `stop`."""
         return False
+
+    def forget_best(self, earlier: files.EarlierRun | None) -> None:
+        """Forget the best results of full validation. Rank 0 gives `earlier`, which keeps their checkpoints."""
+        return
 
     def validate_fully(self, start: int, stop: int, rate: float) -> None:
         """Run the full validations that fell due in the window from `start` to `stop`."""

@@ -79,6 +79,9 @@ class OlderPtMonitor(PtMonitor):
     def validates_fully(self, start: int, stop: int) -> bool:
         return False
 
+    def forget_best(self, earlier: object) -> None:
+        return
+
     def validate_fully(self, start: int, stop: int, rate: float) -> None:
         return
 

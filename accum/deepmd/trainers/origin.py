@@ -9,6 +9,7 @@ from typing import Any
 
 from ...backends.framework import Framework
 from ...runs import files
+from ...runs.folder import Folder
 
 
 @dataclass
@@ -23,7 +24,9 @@ class Origin:
     finetunes: bool = False
     resumed: bool | None = None
     """Whether `resume` chose `restart`. It is None if a script built the trainer, and no command."""
-    attic: files.Attic = field(default_factory=files.Attic)
+    folder: Folder | None = None
+    """The run's folder, if a command holds it."""
+    earlier: files.EarlierRun = field(default_factory=files.EarlierRun)
     wanted: bool = False
     """Whether the input or the command asks for accum."""
     epoch_batches: float | None = None

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from ... import ConfigError
+from ...runs import files
 from .. import patches
 from .compute import Compute
 from .monitor import Monitor
@@ -54,7 +55,7 @@ class TorchSetup(Setup):
         return patches.RESTORE_OPTIMIZER[self.package.name].wrap(restore_leniently)
 
     def keeping_best(self, origin: Origin) -> Scope:
-        return patches.REMOVE_BEST.replace(staticmethod(origin.attic.move))
+        return patches.REMOVE_BEST.replace(staticmethod(origin.earlier.move))
 
 
 class TorchCompute(Compute):
@@ -71,6 +72,14 @@ class TorchMonitor(Monitor, ABC):
     def validates_fully(self, start: int, stop: int) -> bool:
         validators = filter(None, (self.stock.full_validator, self.stock.ema_full_validator))
         return any(each.should_run(at) for each in validators for at in range(start + 1, stop + 1))
+
+    def forget_best(self, earlier: files.EarlierRun | None) -> None:
+        for validator in filter(None, (self.stock.full_validator, self.stock.ema_full_validator)):
+            if earlier:
+                for path in validator._list_best_checkpoints():
+                    earlier.move(path)
+            validator.topk_records = []
+            validator._sync_state_store()
 
     def validate_fully(self, start: int, stop: int, rate: float) -> None:
         with ExitStack() as stack:

@@ -7,23 +7,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from ...runs import files
 from .. import patches
 from ..internals import POINTER, log
 from .view import Job
-
-
-class _Library:
-    """A stand-in for a framework's module that differs only in its `save`."""
-
-    def __init__(self, library: ModuleType, save: Callable[[Any, Any], None]) -> None:
-        self._library, self.save = library, save
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._library, name)
 
 
 class Saving(Job, ABC):
@@ -69,7 +58,7 @@ class Saving(Job, ABC):
         Stock builds, writes and prunes in one method, with no hook between. So for that method's
         duration, and in the trainer's module alone, the framework's name stands for one with our `save`.
         """
-        backend, library = self.view.package.name, _Library(self.view.framework.lib, save)
+        backend, library = self.view.package.name, files.WithSave(self.view.framework.lib, save)
 
         def write_with_library(write: Callable[..., None], *args: Any, **kwargs: Any) -> None:
             with patches.SAVING_LIBRARY[backend].replace(library):
