@@ -157,7 +157,6 @@ def test_a_left_handed_cell_trains_as_the_right_handed_one(bench, name, monkeypa
 def test_dpa4_with_use_compile_trains_whole_or_cut(bench, monkeypatch):
     """The model is traced, and the traced graph runs without Inductor."""
     monkeypatch.setattr("torch.compile", lambda traced, **_: traced)
-    monkeypatch.setattr("accum.passes.sizing._FIRST_SAMPLE", 1)  # so that the measuring pass is cut too
     bench.change({"model": DENS["model"]}, training(numb_steps=2))
     stock = bench.job().run("dp")
     for size in ("auto", 4):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -145,13 +145,14 @@ class DeepmdPotential(Potential[ModelBatch]):
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
-        """A sample stands for a pass of training, even if a validation batch has led to it."""
-        was_training = self.model.training
-        self.model.train()
-        try:
+        """A sample stands for a pass of training, even if a validation batch has led to it. It is not compiled."""
+        with ExitStack() as undo:
+            undo.callback(self.model.train if self.model.training else self.model.eval)
+            self.model.train()
+            for model in (self.model.model[task] for task in self._trainer.tasks):
+                if hasattr(model, patches.SHOULD_COMPILE.name):
+                    undo.enter_context(patches.SHOULD_COMPILE.replace(lambda: False, on=model))
             yield
-        finally:
-            self.model.train() if was_training else self.model.eval()
 
     def describe(self, batch: ModelBatch, frame: int) -> str:
         return batch.loaded.describe(frame)
