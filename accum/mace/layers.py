@@ -1,74 +1,77 @@
-"""Runs each of a model's layers, an interaction and its product, on a few atoms at a time."""
+"""MACE's layers, each an interaction and its product, described so that they can run in pieces."""
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
 from ..errors import AccumError
-from ..passes.cut_layers import Layer
-from ..passes.layers import Subgraph, subgraphs_on_device
-from ..passes.recompute import Piece, adapter_for, sum_of_pieces
+from ..passes.cut_layers import Cutter, Layer, require
+from ..passes.graph_layer import Fields, GraphLayer, Tensors
+from ..passes.subgraphs import EdgeList, Subgraph
+from ..patches import takes
 
-# The blocks' arguments that have a row for each atom, and for each edge.
-_OF_ATOMS = ("node_attrs", "node_feats", "magmom_node_inv_feats", "magmom_node_attrs")
-_OF_EDGES = ("edge_attrs", "edge_feats", "cutoff")
-
-
-def _layers(model: Any) -> list[tuple[Any, Any]]:
-    owners = [m for m in model.modules() if hasattr(m, "interactions") and hasattr(m, "products")]
-    return [pair for m in owners for pair in zip(m.interactions, m.products, strict=True)]
+_ATOM_INPUTS = ("node_attrs", "magmom_node_inv_feats", "magmom_node_attrs")
+# The product takes some of the same arguments as the interaction, but for the centres alone.
+_OF_PRODUCT = {name: f"product's {name}" for name in _ATOM_INPUTS}
+_TAKES = Fields(
+    nodes=("node_feats", *_ATOM_INPUTS),
+    centres=tuple(_OF_PRODUCT.values()),
+    edges=("edge_attrs", "edge_feats", "cutoff"),
+)
+_GIVES = Fields(centres=("node_feats",))
 
 
 def layers_of(model: Any) -> list[Layer]:
-    """MACE's own blocks read only an atom's edges and their senders. Of any other, that is not known."""
-    pairs, layers = _layers(model), []
+    """MACE's own blocks read only an atom's edges and their senders. A model with any other has no layers."""
+    owners = [m for m in model.modules() if hasattr(m, "interactions") and hasattr(m, "products")]
+    pairs = [pair for m in owners for pair in zip(m.interactions, m.products, strict=True)]
     if any(type(block).__module__ != "mace.modules.blocks" for pair in pairs for block in pair):
         return []
+    layers = []
     for interaction, product in pairs:
-        # The model passes what the interaction returns straight to the product, which then runs both.
-        layers.append(Layer(interaction, "forward", lambda size, method, **given: (given, None)))
+        require("MACE", interaction, "forward", "node_attrs node_feats edge_attrs edge_feats edge_index ...")
+        require("MACE", product, "forward", "node_feats sc node_attrs ...")
+        layers.append(Layer(interaction, "forward", _postponed))
         layers.append(Layer(product, "forward", partial(_layer, (interaction, product), interaction.forward)))
     return layers
+
+
+def _postponed(cutter: Cutter, interact: Callable[..., Any], **given: Any) -> tuple[dict[str, Any], None]:
+    """The model hands an interaction's result straight to the product. So the product can run both."""
+    return given, None
 
 
 def _layer(
     blocks: tuple[Any, Any],
     interact: Callable[..., Any],
-    size: int,
+    cutter: Cutter,
     combine: Callable[..., Any],
     node_feats: dict[str, Any],
     sc: None,
     **for_product: Any,
 ) -> Any:
-    given = dict(node_feats)
-    edge_index, count = given.pop("edge_index"), len(given["node_feats"])
+    given = dict(node_feats)  # the interaction's arguments, from `_postponed`
+    graph = EdgeList(given.pop("edge_index").cpu().numpy(), len(given["node_feats"]))
     tensors = {name: value for name, value in given.items() if isinstance(value, torch.Tensor)}
-    if unknown := {*tensors, *for_product} - {*_OF_ATOMS, *_OF_EDGES}:
+    if unknown := (tensors.keys() - _TAKES.kinds().keys()) | (for_product.keys() - _OF_PRODUCT.keys()):
         raise AccumError(f"accum cannot cut a layer that takes {min(unknown)}. Pass --max_atoms none.")
-    rest, names = {name: given[name] for name in given.keys() - tensors.keys()}, [*tensors, *for_product]
-    split, drops_ghosts = len(tensors), "lammps_natoms" in inspect.signature(interact).parameters
+    settings = {name: value for name, value in given.items() if name not in tensors}
+    names, product_names = list(tensors), list(for_product)
+    drops_ghosts = takes(interact, "lammps_class lammps_natoms first_layer ...")
 
-    def run(graph: Subgraph, *own: Any) -> list[Any]:
-        centres, named = len(graph.centres), list(zip(names, own, strict=True))
-        # As under LAMMPS, a block then spends little on atoms that only send. A first layer fetches none.
-        ghosts = {"lammps_class": True, "lammps_natoms": (centres, 0), "first_layer": True}
-        keywords = {**rest, **dict(named[:split]), **(ghosts if drops_ghosts else {})}
-        message, skip = interact(edge_index=graph.edge_index, **keywords)
+    def call(piece: Subgraph, own: Tensors, needed: Sequence[str]) -> Tensors:
+        centres, keywords = len(piece.centres), settings | {name: own[name] for name in names}
+        if drops_ghosts:
+            # As under LAMMPS, a block then spends little on atoms that only send. A first layer fetches none.
+            keywords |= {"lammps_class": True, "lammps_natoms": (centres, 0), "first_layer": True}
+        message, skip = interact(edge_index=piece.edge_index, **keywords)
+        rest = {name: own[_OF_PRODUCT[name]] for name in product_names}
         skip = None if skip is None else skip[:centres]
-        return [combine(node_feats=message[:centres], sc=skip, **dict(named[split:]))]
+        return {"node_feats": combine(node_feats=message[:centres], sc=skip, **rest)}
 
-    pieces = [
-        Piece(
-            partial(run, graph),
-            [graph.edges if name in _OF_EDGES else graph.nodes for name in tensors]
-            + [graph.centres] * len(for_product),
-            [graph.centres],
-        )
-        for graph in subgraphs_on_device(adapter_for(blocks[0]), edge_index, count, size)
-    ]
-    return sum_of_pieces(blocks, [*tensors.values(), *for_product.values()], pieces, [count])[0]
+    arguments = tensors | {_OF_PRODUCT[name]: value for name, value in for_product.items()}
+    return cutter.run(GraphLayer(call, _TAKES, _GIVES), blocks, graph, arguments)["node_feats"]

@@ -1,17 +1,19 @@
-"""One frame, with the model's own layers run on a few atoms at a time."""
+"""NequIP's and Allegro's layers, described so that they can run in pieces."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from nequip.data import AtomicDataDict as Keys
 from nequip.nn.utils import with_edge_vectors_
 
-from .. import in_pieces
-from ..passes.cut_layers import Layer
+from ..passes.cut_layers import Cutter, Layer, require
+from ..passes.graph_layer import Fields, GraphLayer, Tensors
+from ..passes.subgraphs import EdgeList, Subgraph
+from ..patches import replaced
 from .batches import Data
 
 # Each of these reads only an atom, its edges, and its neighbours' types.
@@ -20,74 +22,109 @@ _LOCAL = {
     "ScalarMLP", "TwoBodySphericalHarmonicTensorEmbed", "Allegro_Module", "EdgewiseReduce",
     "PerTypeScaleShift", "AddRadialCutoffToData", "ZBL", "LennardJones", "SimpleLennardJones",
 }  # fmt: skip
+_CONVOLUTION_TAKES = Fields(
+    nodes=(Keys.NODE_FEATURES_KEY, Keys.NODE_ATTRS_KEY, Keys.ATOM_TYPE_KEY),
+    edges=(Keys.EDGE_ATTRS_KEY, Keys.EDGE_EMBEDDING_KEY),
+)
+_NETWORK_TAKES = Fields(nodes=(Keys.ATOM_TYPE_KEY,), edges=(Keys.EDGE_VECTORS_KEY,))
 
 
 def name_of(thing: Any) -> str:
-    """Its class's, if that is NequIP's or Allegro's. A packaged model has its own copies of the classes."""
+    """The name of its class if that is NequIP's or Allegro's, and "" otherwise.
+
+    A packaged model has its own copies of the classes, so `isinstance` would not know them.
+    """
     kind = type(thing)
     return kind.__name__ if {"nequip", "allegro"} & {*kind.__module__.split(".")[:2]} else ""
 
 
-class Stage(torch.nn.Module):  # type: ignore[misc]
-    """Consecutive modules as a layer for `in_pieces`, from some fields of atoms and edges to one of atoms."""
+class _Stage(NamedTuple):
+    """Consecutive modules that run in pieces as one layer, and give one field with a row for each atom."""
 
-    def __init__(self, modules: Sequence[Any], nodes: Sequence[str], edges: Sequence[str], out: str) -> None:
-        super().__init__()
-        self.steps = torch.nn.ModuleList(modules)
-        self._nodes, self._edges, self._out = nodes, edges, out
+    modules: Sequence[Any]
+    takes: Fields
+    gives: str
 
-    def forward(self, nodes: Sequence[Any], edges: Sequence[Any], edge_index: Any) -> Any:
-        data = dict(zip((*self._nodes, *self._edges), (*nodes, *edges), strict=True))
-        data[Keys.EDGE_INDEX_KEY] = edge_index.flip(0)
-        for module in self.steps:
-            data = module(data)
-        return data[self._out]
-
-    def run(self, size: int, data: Data) -> Data:
+    def run(self, cutter: Cutter, data: Data) -> Data:
         data = with_edge_vectors_(data, with_lengths=False)
-        nodes, edges = (tuple(data[field] for field in fields) for fields in (self._nodes, self._edges))
-        data[self._out] = in_pieces(self, nodes, edges, data[Keys.EDGE_INDEX_KEY].flip(0), size)
+        arguments = {field: data[field] for field in self.takes.kinds()}
+        # NequIP lists the receivers first.
+        graph = EdgeList(data[Keys.EDGE_INDEX_KEY].cpu().numpy()[::-1], len(data[Keys.ATOM_TYPE_KEY]))
+        layer = GraphLayer(self._call, self.takes, Fields(nodes=(self.gives,)))
+        data.update(cutter.run(layer, self.modules, graph, arguments))
+        return data
+
+    def _call(self, piece: Subgraph, own: Tensors, needed: Sequence[str]) -> Tensors:
+        data = own | {Keys.EDGE_INDEX_KEY: piece.edge_index.flip(0)}
+        for module in self.modules:
+            with _for_centres_alone(module, len(piece.centres)):
+                data = module(data)
         return data
 
 
+def _is_convolution(module: Any) -> bool:
+    return name_of(module) == "ConvNetLayer" and name_of(module.conv) == "InteractionBlock"
+
+
+@contextmanager
+def _for_centres_alone(module: Any, centres: int) -> Iterator[None]:
+    """Have a convolution drop the atoms that only send, once their messages are summed.
+
+    They are most of a piece's atoms. A residual connection adds all rows back, so it has to keep them.
+    """
+    with ExitStack() as undo:
+        if _is_convolution(module) and not module.resnet:
+            scatter, skip = module.conv.tp_scatter, module.conv.sc
+            undo.enter_context(
+                replaced(scatter, "forward", partial(_first_results, scatter.forward, centres))
+            )
+            if skip is not None:
+                undo.enter_context(replaced(skip, "forward", partial(_on_first_rows, skip.forward, centres)))
+        yield
+
+
+def _first_results(method: Callable[..., Any], rows: int, *given: Any, **named: Any) -> Any:
+    return method(*given, **named)[:rows]
+
+
+def _on_first_rows(method: Callable[..., Any], rows: int, *given: Any) -> Any:
+    return method(*(tensor[:rows] for tensor in given))
+
+
 def _is_local(module: Any) -> bool:
-    return (
-        all(map(_is_local, module))
-        if name_of(module) == "SequentialGraphNetwork"
-        else name_of(module) in _LOCAL
-    )
+    if name_of(module) == "SequentialGraphNetwork":
+        return all(map(_is_local, module))
+    return name_of(module) in _LOCAL
 
 
-def _staged(network: Any, whole: bool) -> list[Any]:
-    """Allegro is one stage up to the sum over atoms. In NequIP each convolution is one."""
-    modules = list(network)
-    if not whole and name_of(modules[-1]) == "AtomwiseReduce" and all(map(_is_local, modules[:-1])):
-        return [
-            Stage(modules[:-1], [Keys.ATOM_TYPE_KEY], [Keys.EDGE_VECTORS_KEY], modules[-1].field),
-            modules[-1],
-        ]
-    nodes = Keys.NODE_FEATURES_KEY, Keys.NODE_ATTRS_KEY, Keys.ATOM_TYPE_KEY
-    edges = Keys.EDGE_ATTRS_KEY, Keys.EDGE_EMBEDDING_KEY
+def _steps(network: Any, keeps_fields: bool) -> list[Any]:
+    """Its modules, some joined into stages. Allegro is one stage up to the sum over atoms."""
+    *body, last = network
+    if body and not keeps_fields and name_of(last) == "AtomwiseReduce" and all(map(_is_local, body)):
+        return [_Stage(body, _NETWORK_TAKES, last.field), last]
     return [
-        Stage([module], nodes, edges, Keys.NODE_FEATURES_KEY)
-        if name_of(module) == "ConvNetLayer" and name_of(module.conv) == "InteractionBlock"
-        else module
-        for module in modules
+        _Stage([module], _CONVOLUTION_TAKES, Keys.NODE_FEATURES_KEY) if _is_convolution(module) else module
+        for module in network
     ]
 
 
 def layers_of(model: Any, keeps_fields: bool) -> list[Layer]:
     """If `keeps_fields`, the model's output must keep its inner fields, such as those of the edges."""
-    networks = [module for module in model.modules() if name_of(module) == "SequentialGraphNetwork"]
-    staged = [(network, _staged(network, keeps_fields)) for network in networks]
-    return [
-        Layer(network, "forward", partial(_forward, steps))
-        for network, steps in staged
-        if any(isinstance(step, Stage) for step in steps)
-    ]
+    layers = []
+    for network in (module for module in model.modules() if name_of(module) == "SequentialGraphNetwork"):
+        steps = _steps(network, keeps_fields)
+        if staged := [module for step in steps if isinstance(step, _Stage) for module in step.modules]:
+            for module in (network, *staged):
+                require("NequIP", module, "forward", "data", "input")
+            for module in filter(_is_convolution, staged):
+                require(
+                    "NequIP", module.conv.tp_scatter, "forward", "x edge_attr edge_weight edge_dst edge_src"
+                )
+            layers.append(Layer(network, "forward", partial(_forward, steps)))
+    return layers
 
 
-def _forward(steps: list[Any], size: int, _: Any, data: Data) -> Data:
+def _forward(steps: list[Any], cutter: Cutter, method: Any, data: Data) -> Data:
     for step in steps:
-        data = step.run(size, data) if isinstance(step, Stage) else step(data)
+        data = step.run(cutter, data) if isinstance(step, _Stage) else step(data)
     return data

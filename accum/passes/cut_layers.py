@@ -7,7 +7,14 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..patches import replaced
+import numpy as np
+
+from ..errors import ConfigError
+from ..patches import replaced, takes
+from .graph_layer import GraphLayer, Tensors, kept, on_device, recomputed
+from .layer_state import LayerState
+from .recompute import Adapter, Tensor, adapter_for
+from .subgraphs import Graph, Subgraph
 
 
 class Layer(NamedTuple):
@@ -16,13 +23,66 @@ class Layer(NamedTuple):
     module: Any
     method: str
     in_pieces: Callable[..., Any]
-    """Called with the atoms of a piece, the module's own method, and that method's arguments."""
+    """Called with a `Cutter`, the module's own method, and that method's arguments."""
+
+
+def require(trainer: str, module: Any, method: str, *parameters: str) -> None:
+    """Raise `ConfigError` unless the method takes one of these lists of parameters, as `takes` reads them."""
+    if not any(takes(getattr(module, method, None), expected) for expected in parameters):
+        raise ConfigError(
+            f"This version of {trainer} has changed `{type(module).__name__}.{method}`, which accum runs in "
+            f"pieces and expects to take ({', '.join(parameters[0].split())}). Install a version "
+            "that accum is tested with."
+        )
+
+
+class Cutter:
+    """Runs the layers of a forward pass in pieces. `cutting` describes `atoms` and `keep`.
+
+    A trainer's own layers are known to follow the rule of `GraphLayer` and to have no state that moves, so
+    they are not checked as a user's are.
+    """
+
+    def __init__(self, atoms: int, keep: float) -> None:
+        self._atoms, self._keep = atoms, keep
+        self._graph: Graph | None = None
+        self._pieces: list[Subgraph] = []
+
+    def kept_atoms(self, count: int) -> int:
+        """How many of so many atoms run once, as an ordinary graph."""
+        return count if count <= self._atoms else int(self._keep * count)
+
+    def run(self, layer: GraphLayer, modules: Sequence[Any], graph: Graph, arguments: Tensors) -> Tensors:
+        """The layer's results on the whole graph. `modules` hold all the parameters that it uses."""
+        ops, counts, inputs = adapter_for(modules[0]), graph.counts(), list(arguments.values())
+        pieces, keeps = self._cut(ops, graph, inputs[0]), self.kept_atoms(counts.centres) > 0
+        results: Tensors = {}
+        if others := pieces[1:] if keeps else pieces:
+            state = LayerState(ops, modules, inputs)
+            state.check_norms()
+            results = recomputed(layer, state, arguments, others, counts)
+        return kept(layer, ops, arguments, pieces[0], counts, results) if keeps else results
+
+    def _cut(self, ops: Adapter, graph: Graph, like: Tensor) -> list[Subgraph]:
+        """A model's layers mostly run on one graph, and then they share its subgraphs."""
+        last, count = self._graph, graph.counts().centres
+        if last is None or type(last) is not type(graph) or not all(map(np.array_equal, last, graph)):
+            bounds = sorted({0, *range(self.kept_atoms(count), count, self._atoms), count})
+            self._graph, self._pieces = graph, [on_device(ops, piece, like) for piece in graph.cut(bounds)]
+        return self._pieces
 
 
 @contextmanager
-def cutting(layers: Sequence[Layer], atoms: int) -> Iterator[None]:
-    """A forward pass inside it holds the inner tensors of so many `atoms`. Backward passes may follow it."""
+def cutting(layers: Sequence[Layer], atoms: int, keep: float = 0) -> Iterator[None]:
+    """A forward pass inside it holds the inner tensors of so many `atoms`. Backward passes may follow it.
+
+    `keep` is a share of the atoms, from 0 to 1, whose inner tensors are held too, and so never recomputed.
+    That adds about the same share of the memory that the model takes uncut.
+    """
+    if not 0 <= keep <= 1:
+        raise ConfigError(f"keep is {keep!r}, but it must be a share from 0 to 1.")
+    cutter = Cutter(atoms, keep)
     with ExitStack() as undo:
-        for module, method, in_pieces in layers:
-            undo.enter_context(replaced(module, method, partial(in_pieces, atoms, getattr(module, method))))
+        for module, method, in_pieces in layers if keep < 1 else ():
+            undo.enter_context(replaced(module, method, partial(in_pieces, cutter, getattr(module, method))))
         yield

@@ -1,131 +1,115 @@
-"""A message-passing layer, run on a few nodes at a time."""
+"""`in_pieces`: a user's message-passing layer, run on a few nodes at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from functools import partial
+import weakref
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ..errors import ConfigError
-from .recompute import Adapter, Piece, Tensor, adapter_for, sum_of_pieces
+from ..backends import device_of
+from ..errors import AccumError, ConfigError, says_out_of_memory
+from ..plan import passes
+from .executor import Executor
+from .layer_call import LayerCall
+from .layer_state import Snapshot
+from .recompute import Adapter, adapter_for
 
-
-class Subgraph(NamedTuple):
-    """Consecutive nodes, with the edges into them and those edges' senders."""
-
-    centres: Any
-    nodes: Any
-    """The centres, then the others."""
-    edges: Any
-    edge_index: Any
-    """As places in `nodes`."""
-
-
-def subgraphs(edge_index: NDArray[np.int64], count: int, size: int) -> Iterator[Subgraph]:
-    """A graph of `count` nodes, cut after every `size`. The edges into a node keep their order."""
-    piece_of_edge = edge_index[1] // size
-    order = np.argsort(piece_of_edge, kind="stable")
-    ends = np.searchsorted(piece_of_edge[order], np.arange(-(-count // size) + 1))
-    place = np.empty(count, np.int64)
-    for number, start in enumerate(range(0, count, size)):
-        centres, edges = np.arange(start, min(start + size, count)), order[ends[number] : ends[number + 1]]
-        if not len(edges):  # many operations fail on no rows, so it borrows an edge that it does not hear
-            edges = order[:1]
-        ends_of_edges = edge_index[:, edges]
-        others = np.unique(ends_of_edges)
-        nodes = np.concatenate([centres, others[others // size != number]])
-        place[nodes] = np.arange(len(nodes))
-        yield Subgraph(centres, nodes, edges, place[ends_of_edges])
+# derivative. A loss on forces takes about three times that, so a piece counts as larger than it is, which
+# leaves half of the memory to the rest of the model. A plain call counts as larger still, because its inner
+# tensors are held together with those of the other layers.
+_PIECE_FACTOR, _PLAIN_FACTOR = 6, 24
+_FIRST_TRIAL = 256  # a graph of at most this size is not measured
+_executors: weakref.WeakKeyDictionary[Any, Executor] = weakref.WeakKeyDictionary()
 
 
-def subgraphs_on_device(ops: Adapter, edge_index: Tensor, count: int, size: int) -> list[Subgraph]:
-    on_host = ops.to_host(edge_index)
-    if on_host.dtype.kind not in "iu":
-        raise ConfigError(f"edge_index holds {on_host.dtype}, but it must hold integers.")
-    if on_host.size and not 0 <= on_host.min() <= on_host.max() < count:
-        raise ConfigError(
-            f"edge_index goes from {on_host.min()} to {on_host.max()}, but the nodes are 0 to {count - 1}."
-        )
-    found = []
-    for graph in subgraphs(on_host.astype(np.int64), count, size):
-        centres, nodes = (ops.to_device(rows, edge_index) for rows in graph[:2])
-        if on_host.size:
-            index = ops.to_device(graph.edge_index.astype(on_host.dtype), edge_index)
-            found.append(Subgraph(centres, nodes, ops.to_device(graph.edges, edge_index), index))
-        else:
-            found.append(Subgraph(centres, nodes, None, edge_index))
-    return found
-
-
-def in_pieces(layer: Any, nodes: Any, edges: Any, edge_index: Any, size: int) -> Any:
+def in_pieces(
+    layer: Any,
+    nodes: Any,
+    edges: Any,
+    edge_index: Any,
+    size: int | Literal["auto"] = "auto",
+    updates_edges: bool = False,
+) -> Any:
     """What `layer(nodes, edges, edge_index)` returns, holding the inner tensors of `size` nodes at a time.
 
     `nodes`, `edges` and the result are each a tensor or a tuple of them, with a row for each node, edge and
-    node. `edge_index` is 2 by E: senders, then receivers. A row of the result may depend only on its node,
-    the edges into it, and their senders. The derivatives, of any order, are those of the plain call.
+    node. With `updates_edges` the result is a pair: the new nodes, and the new edges. `edge_index` is 2 by E:
+    senders, then receivers. A node's row of the result, and the rows of the edges into it, may depend only on
+    that node, those edges, and their senders. The derivatives, of any order, are those of the plain call.
+    A `size` of "auto" is what fits in memory.
     """
     ops = adapter_for(layer)
-    return ops.uncompiled(_in_pieces)(ops, layer, nodes, edges, edge_index, size)
+    return ops.uncompiled(_in_pieces)(ops, layer, nodes, edges, edge_index, size, updates_edges)
 
 
-def _in_pieces(ops: Adapter, layer: Any, nodes: Any, edges: Any, edge_index: Any, size: int) -> Any:
-    if isinstance(size, bool) or not isinstance(size, Integral) or size < 1:
-        raise ConfigError(f"size is {size!r}, but it must be an integer >= 1.")
-    if not ops.is_tensor(edge_index) or len(edge_index.shape) != 2 or edge_index.shape[0] != 2:
-        raise ConfigError(
-            f"edge_index is {_described(ops, edge_index)}, but it must be a tensor of 2 by E: senders, then "
-            "receivers."
-        )
-    of_nodes = _with_rows(ops, nodes, None, "nodes", "node")
-    of_edges = _with_rows(ops, edges, edge_index.shape[1], "edges", "edge")
-    if not of_nodes:
-        raise ConfigError("nodes is empty, but it must hold a tensor with a row for each node.")
-    count = of_nodes[0].shape[0]
-    if count <= size:
-        result = layer(nodes, edges, edge_index)
-        _with_rows(ops, result, count, "The layer's result", "node")
-        return result
-    form: list[Any] = []
-
-    def run(graph: Subgraph, *own: Tensor) -> list[Tensor]:
-        own = tuple(map(ops.copy, own))  # the layer may change its arguments in place
-        result = layer(nodes_as(own[:split]), edges_as(own[split:]), ops.copy(graph.edge_index))
-        form[:] = [_form_of(result)]
-        parts = _with_rows(ops, result, graph.nodes.shape[0], "The layer's result", "node")
-        return [part[: graph.centres.shape[0]] for part in parts]
-
-    split, nodes_as, edges_as = len(of_nodes), _form_of(nodes), _form_of(edges)
-    pieces = [
-        Piece(partial(run, g), [g.nodes] * split + [g.edges] * len(of_edges), [g.centres])
-        for g in subgraphs_on_device(ops, edge_index, count, int(size))
-    ]
-    outputs = sum_of_pieces([layer], [*of_nodes, *of_edges], pieces, [count])
-    return form[0](outputs)
+def _in_pieces(
+    ops: Adapter, layer: Any, nodes: Any, edges: Any, edge_index: Any, size: Any, updates_edges: bool
+) -> Any:
+    is_auto = isinstance(size, str) and size == "auto"
+    if not is_auto and (isinstance(size, bool) or not isinstance(size, Integral) or size < 1):
+        raise ConfigError(f'size is {size!r}, but it must be an integer >= 1 or "auto".')
+    if not isinstance(updates_edges, bool):
+        raise ConfigError(f"updates_edges is {updates_edges!r}, but it must be True or False.")
+    call = LayerCall(ops, layer, nodes, edges, edge_index, updates_edges)
+    if is_auto:
+        return _within_memory(call)
+    return call.plain() if call.count <= size else call.cut([*range(0, call.count, size), call.count])
 
 
-def _form_of(value: Any) -> Any:
-    """What makes a value like this one from its tensors."""
-    if not isinstance(value, tuple | list):
-        return lambda tensors: tensors[0]
-    return getattr(type(value), "_make", type(value))
+def _within_memory(call: LayerCall) -> Any:
+    """The plain call if it fits, and pieces otherwise. When memory runs out, smaller ones."""
+    ops, inputs = call.ops, [*call.arguments.values(), call.edge_index]
+    if not call.count:
+        return call.plain()
+    if call.layer not in _executors:  # through a proxy, or the entry would keep its own key alive
+        device = device_of(weakref.proxy(call.layer))
+        _executors[call.layer] = Executor(device, "auto", "a limit for in_pieces of")
+    executor, total = _executors[call.layer], call.count + call.edge_index.shape[1]
+    limit, rewind = executor.limit, ops.random_state(inputs)
 
+    def sizes() -> Any:
+        return 1 + np.bincount(call.graph.edge_index[1], minlength=call.count)
 
-def _with_rows(ops: Adapter, value: Any, rows: int | None, name: str, item: str) -> list[Tensor]:
-    """The tensors of `value`, which must each have `rows` rows, or as many as the first."""
-    tensors = list(value) if isinstance(value, tuple | list) else [value]
-    for tensor in tensors:
-        if not ops.is_tensor(tensor) or not len(tensor.shape) or rows not in (None, tensor.shape[0]):
-            raise ConfigError(
-                f"{name} holds {_described(ops, tensor)}, but it must be a tensor or a tuple of them, with a "
-                f"row for each {item}{'' if rows is None else f' ({rows})'}."
+    def cut(most: float) -> tuple[list[slice], slice, int]:
+        """The pieces of at most that size, the largest of them, and its size, which the executor is told."""
+        each = sizes()
+        pieces = passes.cut(each, most)
+        totals = np.add.reduceat(each, [piece.start for piece in pieces])
+        largest, size, least = pieces[totals.argmax()], int(totals.max()), ""
+        if largest.stop - largest.start == 1:
+            least = (
+                f"Node {largest.start}, with the {size - 1} edges into it, does not fit in memory by itself. "
+                "Use a smaller layer or a device with more memory."
             )
-        rows = tensor.shape[0]
-    return tensors
+        executor.starting(size * _PIECE_FACTOR, least)
+        return pieces, largest, size
 
+    def trial(most: float) -> float:
+        _, largest, size = cut(min(most, limit.fits / _PIECE_FACTOR))
+        call.trial(largest)
+        return size
 
-def _described(ops: Adapter, value: Any) -> str:
-    return f"a tensor of shape {tuple(value.shape)}" if ops.is_tensor(value) else f"a {type(value).__name__}"
+    def attempt() -> Any:
+        if total * _PLAIN_FACTOR > limit.fits:
+            pieces = cut(min(limit.best, limit.fits / _PIECE_FACTOR))[0]
+            return call.cut([0, *(piece.stop for piece in pieces)])
+        snapshot, versions = Snapshot(ops, call.layer), list(map(ops.version, inputs))
+        executor.starting(total * _PLAIN_FACTOR)
+        try:
+            return call.plain()
+        except Exception as error:
+            if says_out_of_memory(error) and versions != list(map(ops.version, inputs)):
+                raise AccumError(
+                    "The layer ran out of memory after it had changed its arguments in place, so it cannot "
+                    "be run again in pieces. Pass in_pieces a size."
+                ) from None
+            snapshot.restore()
+            raise
+
+    if total > _FIRST_TRIAL:
+        executor.size_up(trial, _FIRST_TRIAL, total * _PLAIN_FACTOR, kind=ops.is_tracking())
+    result = executor.run(attempt, rewind)
+    executor.finished()
+    return result

@@ -2,14 +2,17 @@
 
 import contextlib
 import copy
+import ctypes
+import gc
 import importlib
 
 import numpy as np
 import pytest
 
-from accum.deepmd.passes.layers import cuttable, in_layers
+from accum import ConfigError
+from accum.deepmd.passes.layers import layers_of
 from accum.deepmd.trainers.pd import true_masked_fill
-from accum.passes import recompute
+from accum.passes import cut_layers, recompute
 
 from .jobs import DPA1, DPA2, DPA3, FLOAT64, SE_A, call, descriptor, merged, multi_task, only, training
 from .test_matches_stock import EVERY_TERM, LOSSES, SPIN, TORCH, cases, with_validation
@@ -54,7 +57,7 @@ def build(backend, kind, **more):
     return importlib.import_module(f"deepmd.{home}").get_model(copy.deepcopy(config))
 
 
-def results(backend, model, size=None):
+def results(backend, model, size=None, keep=0):
     """The outputs on two frames, whose last three atoms hear none, and the gradient of a loss on them."""
     lib = importlib.import_module("paddle" if backend == "pd" else "torch")
     tensor, rng = lib.to_tensor if backend == "pd" else lib.tensor, np.random.default_rng(0)
@@ -69,7 +72,7 @@ def results(backend, model, size=None):
         inputs[0].requires_grad_()
     (lib.seed if backend == "pd" else lib.manual_seed)(0)
     model.clear_gradients(False) if backend == "pd" else model.zero_grad()
-    with in_layers(model, size) if size else contextlib.nullcontext():
+    with cut_layers.cutting(layers_of(model), size, keep) if size else contextlib.nullcontext():
         outputs = model(*inputs)
     found = {name: outputs[name] for name in ("energy", "force", "virial")}
     sum((value * value).sum() for value in found.values()).backward()
@@ -80,20 +83,26 @@ def results(backend, model, size=None):
 @pytest.fixture
 def counts(monkeypatch):
     """The numbers of pieces in which layers have run."""
-    found, evaluate = set(), recompute._Sum.evaluate
-    monkeypatch.setattr(recompute._Sum, "evaluate", lambda s, t: found.add(len(s.terms)) or evaluate(s, t))
+    found, recomputed = set(), cut_layers.recomputed
+
+    def counted(layer, state, arguments, pieces, *rest):
+        found.add(len(pieces))
+        return recomputed(layer, state, arguments, pieces, *rest)
+
+    monkeypatch.setattr(cut_layers, "recomputed", counted)
     return found
 
 
 def assert_cut_changes_nothing(backend, model, counts):
     reference, names = results(backend, model), list(model.state_dict())
-    assert cuttable(model) and not counts
-    for size in (3, 5, 24):  # pieces without edges, pieces across frames, and one piece
-        ours = results(backend, model, size)
+    assert layers_of(model) and not counts
+    # Pieces without edges, pieces across frames, one piece, and 14 atoms that keep their inner tensors.
+    for size, keep in ((3, 0), (5, 0), (24, 0), (7, 0.6)):
+        ours = results(backend, model, size, keep)
         assert ours.keys() == reference.keys()
         for name, value in reference.items():
             assert np.abs(ours[name] - value).max() <= 1e-11 * max(np.abs(value).max(), 1e-3), name
-    assert counts == {8, 5} and list(model.state_dict()) == names
+    assert counts == {8, 5, 2} and list(model.state_dict()) == names
     modules = recompute.adapter_for(model).modules(model)
     assert not any({"forward", "call"} & vars(module).keys() for module in modules)
 
@@ -102,7 +111,7 @@ def assert_cut_changes_nothing(backend, model, counts):
 def test_energy_forces_virial_and_gradient(backend, name, counts):
     model = build(backend, DESCRIPTORS[name])
     if (backend, name) == ("pt-expt", "DPA-2"):  # it takes the route for graphs
-        assert not cuttable(model)
+        assert not layers_of(model)
     else:
         assert_cut_changes_nothing(backend, model, counts)
 
@@ -124,14 +133,40 @@ def test_dpa4(backend, counts):
     assert_cut_changes_nothing(backend, model, counts)
 
 
+def test_a_layer_that_deepmd_kit_has_changed_is_refused_at_start_up(backend, monkeypatch):
+    model = build(backend, DEEP)
+    layer = layers_of(model)[-1]
+    monkeypatch.setattr(type(layer.module), layer.method, lambda self, node_ebd_ext, something_new: None)
+    with pytest.raises(ConfigError, match=r"DeePMD-kit has changed `RepFlowLayer\."):
+        layers_of(model)
+
+
+@only("pd")
+def test_updates_in_pieces_leave_no_memory_behind(backend):
+    class Heap(ctypes.Structure):
+        _fields_ = [
+            ("before", ctypes.c_size_t * 7),
+            ("in_use", ctypes.c_size_t),
+            ("after", ctypes.c_size_t * 2),
+        ]
+
+    model, mallinfo, held = build(backend, DEEP), ctypes.CDLL(None).mallinfo2, []
+    mallinfo.restype = Heap
+    for _ in range(4):
+        results(backend, model, 8)
+        gc.collect()
+        held.append(mallinfo().in_use)
+    assert held[3] - held[1] < 100_000  # the graph of one update is ten times that
+
+
 def test_what_has_no_such_layers_is_not_cuttable(backend):
-    assert not cuttable(build(backend, SE_A)) and not cuttable(build(backend, DPA1))
+    assert not layers_of(build(backend, SE_A)) and not layers_of(build(backend, DPA1))
 
 
 def test_a_scripted_model_is_not_cuttable():
     import torch
 
-    assert not cuttable(torch.jit.script(build("pt", DPA3)))
+    assert not layers_of(torch.jit.script(build("pt", DPA3)))
 
 
 CUT = training(accum={"max_atoms": 4})

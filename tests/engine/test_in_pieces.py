@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import accum
-from accum.passes.layers import subgraphs
+from accum.passes.subgraphs import EdgeList
 
 WIDTH = 3
 
@@ -287,10 +287,13 @@ def test_a_graph_that_fits_is_one_plain_call(kit):
 def test_subgraphs_hold_each_node_and_the_edges_into_it_once(data, count, size):
     node = st.integers(0, count - 1)
     index = np.array(data.draw(st.lists(st.tuples(node, node), max_size=20)), np.int64).reshape(-1, 2).T
-    graphs = list(subgraphs(index, count, size))
+    graphs = list(EdgeList(index, count).cut([*range(0, count, size), count]))
     assert np.concatenate([g.centres for g in graphs]).tolist() == list(range(count))
     for g in graphs:
         assert len(g.centres) <= size and len(set(g.nodes)) == len(g.nodes)
+        if g.edges is None:
+            assert not index.size and g.nodes.tolist() == g.centres.tolist()
+            continue
         assert (g.nodes[: len(g.centres)] == g.centres).all() and (
             g.nodes[g.edge_index] == index[:, g.edges]
         ).all()
@@ -301,8 +304,6 @@ def test_subgraphs_hold_each_node_and_the_edges_into_it_once(data, count, size):
 def test_what_cannot_be_right_is_refused_by_name(kit):
     x, e, index = kit.param(np.ones((3, 2))), kit.tensor(np.ones((2, 2))), integers(kit, [[0, 1], [1, 2]])
     same = module(kit, lambda self, nodes, edges, index: nodes)
-    counter = module(kit, lambda self, nodes, edges, index: nodes * self.calls.add_(kit.tensor([1.0])))
-    counter.register_buffer("calls", kit.tensor([0.0]))
     for arguments, message in [
         ((lambda *_: x, x, e, index, 1), "The layer is a function"),
         ((same, x, e, index, 0), "size is 0"),
@@ -318,7 +319,11 @@ def test_what_cannot_be_right_is_refused_by_name(kit):
         ((module(kit, lambda self, nodes, edges, _: edges), x, e, index, 1), "The layer's result holds"),
         ((module(kit, lambda self, nodes, *_: nodes * x[0]), x, e, index, 1), "neither an argument nor"),
         ((module(kit, same.forward, norm=kit.batch_norm(2)), x, e, index, 1), "holds a BatchNorm1"),
-        ((counter, x, e, index, 1), "changes one of its buffers"),
+        ((same, x, e, index, "all"), "size is 'all'"),
+        ((same, x, e, index, 1, "yes"), "updates_edges is 'yes'"),
+        ((same, x, e, index, 1, True), "it must be a pair"),
+        ((module(kit, lambda self, nodes, *_: (nodes, nodes)), x, e, index, 1, True), "second result holds"),
+        ((module(kit, lambda self, *given: given[:2]), x, e, index, 1), "pass updates_edges=True"),
     ]:
         with pytest.raises(accum.ConfigError, match=message):
             accum.in_pieces(*arguments)

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction
+
+from ...patches import replaced
+
+_HALVES = (torch.float16, torch.bfloat16)
 
 
 def is_tensor(value: object) -> bool:
@@ -20,7 +25,7 @@ def is_float(tensor: Tensor) -> bool:
 
 
 def to_host(tensor: Tensor) -> NDArray[Any]:
-    return tensor.detach().cpu().numpy()
+    return (tensor.float() if tensor.dtype in _HALVES else tensor).numpy(force=True)
 
 
 def to_device(indices: NDArray[Any], like: Tensor) -> Tensor:
@@ -35,14 +40,28 @@ def copy(tensor: Tensor) -> Tensor:
     return tensor.clone()
 
 
+def equal(first: Tensor, second: Tensor) -> bool:
+    if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
+        return False
+    first, second = first.to_dense(), second.to_dense()
+    return torch.equal(first, second) or torch.allclose(first, second, 0, 0, equal_nan=True)
+
+
+def overwrite(tensor: Tensor, values: Tensor) -> None:
+    tensor.data.copy_(values.detach())
+
+
+def version(tensor: Tensor) -> object:
+    return object() if tensor.is_inference() else tensor._version  # the first kind keeps no count
+
+
 def leaf(tensor: Tensor, tracked: bool) -> Tensor:
-    """A parameter, since a layer may assign it back to itself, as LoRA's do."""
+    """It is a parameter, because a layer may assign it back to itself, as MACE's LoRA does."""
     return torch.nn.Parameter(tensor.detach(), tracked)
 
 
 def zeros(like: Tensor, shape: Sequence[int]) -> Tensor:
-    narrow = like.dtype in (torch.float16, torch.bfloat16)
-    return like.new_zeros(shape, dtype=torch.float32 if narrow else like.dtype)
+    return like.new_zeros(shape, dtype=torch.float32 if like.dtype in _HALVES else like.dtype)
 
 
 def add(total: Tensor, rows: Tensor | None, part: Tensor) -> None:
@@ -54,6 +73,15 @@ def add(total: Tensor, rows: Tensor | None, part: Tensor) -> None:
 
 def cast(tensor: Tensor, dtype: Any) -> Tensor:
     return tensor.to(dtype)
+
+
+def epsilon(tensors: Sequence[Tensor]) -> float:
+    kinds = {t.device.type for t in tensors}
+    dtypes = {t.dtype for t in tensors if is_float(t)}
+    dtypes |= {torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
+    if "cuda" in kinds and torch.float32 in dtypes:  # TF32 may be in use, and has the digits of float16
+        dtypes.add(torch.float16)
+    return max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0)
 
 
 def is_tracked(tensor: Tensor) -> bool:
@@ -69,7 +97,7 @@ def tracking() -> AbstractContextManager[Any]:
 
 
 def derivatives(
-    roots: list[Tensor], seeds: list[Tensor], leaves: list[Tensor], tracked: bool
+    roots: list[Tensor], seeds: list[Tensor], leaves: list[Tensor], others: list[Tensor], tracked: bool
 ) -> list[Tensor | None]:
     return list(torch.autograd.grad(roots, leaves, seeds, create_graph=tracked, allow_unused=True))
 
@@ -99,17 +127,24 @@ def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
 
+def without_checkpoints() -> AbstractContextManager[Any]:
+    """The reentrant kind refuses `torch.autograd.grad`. The other kind works as it is."""
+    if "apply" in vars(CheckpointFunction):  # an outer layer, or another thread, has replaced it
+        return nullcontext()
+    return replaced(CheckpointFunction, "apply", lambda function, _, *given: function(*given))
+
+
 def modules(layer: Any) -> list[Any]:
     return list(layer.modules())
+
+
+def tables(module: Any) -> list[Any]:
+    return [vars(module), module._buffers, module._modules]
 
 
 def mixes_rows(module: Any) -> bool:
     is_norm = isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
     return is_norm and (module.training or module.running_mean is None)
-
-
-def versions(module: Any) -> list[int]:
-    return [b._version for _, b in module._buffers.items() if b is not None and not b.is_inference()]
 
 
 def random_state(tensors: Sequence[Tensor]) -> Callable[[], None]:
@@ -122,6 +157,11 @@ def random_state(tensors: Sequence[Tensor]) -> Callable[[], None]:
             torch.get_device_module(device).set_rng_state(state, device)
 
     return restore
+
+
+def draw(tensors: Sequence[Tensor]) -> list[float]:
+    devices = sorted({"cpu", *(str(t.device) for t in tensors)})
+    return [value for device in devices for value in torch.rand(2, device=device).tolist()]
 
 
 def autocast_state(tensors: Sequence[Tensor]) -> Callable[[], AbstractContextManager[Any]]:

@@ -1,4 +1,4 @@
-"""Runs a descriptor's own message-passing layers on a few atoms at a time."""
+"""The message-passing layers of DPA-2, DPA-3 and DPA-4, described so that they can run in pieces."""
 
 from __future__ import annotations
 
@@ -8,146 +8,231 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ...passes.cut_layers import Layer
-from ...passes.layers import Subgraph, subgraphs_on_device
-from ...passes.recompute import Piece, Tensor, adapter_for, sum_of_pieces
-from ..internals import replaced
+from ...passes.cut_layers import Cutter, Layer, require
+from ...passes.graph_layer import Fields, GraphLayer, Tensors
+from ...passes.recompute import Tensor, adapter_for
+from ...passes.subgraphs import EdgeList, NeighbourList, Subgraph
+from ...patches import replaced
 
-# What each argument of a layer is, in order. A tensor's rows are the atoms with their ghosts (g), the atoms
-# (a), the edges (e) or the angles (t). n is the neighbour list, E and T index the edges and the angles, w is
-# needed whole, and - is not read.
-_REPFLOW, _REPFLOW_DYNAMIC, _REPFORMER, _REPINIT = "gaaanaaaaaww", "geetnae--tET", "gaanaa", "nggg-w"
-# DPA-4's edge cache. Its other tensors have a row for each edge.
-_OF_NODES, _ENDS, _MEMOS = ("deg", "inv_sqrt_deg"), ("src", "dst"), ("D_to_m_cache", "Dt_from_m_cache")
+Method = Callable[..., Any]
 
-Cut = Callable[..., Any]
-"""From the atoms of a piece, a layer's own method and its arguments, to what that method returns."""
+# DPA-3. With `use_dynamic_sel` it lists its edges and angles, and otherwise pads each atom's to one length.
+_REPFLOW = (
+    "node_ebd_ext edge_ebd h2 angle_ebd nlist nlist_mask sw a_nlist a_nlist_mask a_sw edge_index angle_index"
+)
+_PADDED_TAKES = Fields(
+    nodes=("node_ebd_ext", "earlier_nodes"),
+    centres=("edge_ebd", "h2", "angle_ebd", "nlist_mask", "sw", "a_nlist", "a_nlist_mask", "a_sw"),
+    shared=("edge_index", "angle_index"),
+)
+_PADDED_GIVES = Fields(centres=("nodes", "edges", "angles"))
+_LISTED_TAKES = Fields(
+    nodes=("node_ebd_ext", "earlier_nodes"),
+    centres=("nlist_mask",),
+    edges=("edge_ebd", "h2", "sw"),
+    angles=("angle_ebd", "a_sw"),
+)
+_LISTED_GIVES = Fields(centres=("nodes",), edges=("edges",), angles=("angles",))
+
+# DPA-2's layers, and the blocks before them, whose arguments have other names under --pt-expt.
+_REPFORMER = "g1_ext g2 h2 nlist nlist_mask sw"
+_REPFORMER_TAKES = Fields(nodes=("g1_ext",), centres=("g2", "h2", "nlist_mask", "sw"))
+_REPFORMER_GIVES = Fields(centres=("g1", "g2", "h2"))
+_REPINIT = (
+    "nlist extended_coord extended_atype extended_atype_embd mapping type_embedding",
+    "nlist extended_coord extended_atype extended_atype_embd mapping type_embedding fparam",
+    "nlist coord_ext atype_ext atype_embd_ext mapping type_embedding",
+)
+_REPINIT_TAKES = Fields(nodes=("coord", "types", "embedded_types"), shared=("type_embedding",))
+
+# DPA-4 passes its graph as an "edge cache". Any tensor in it that is not named here has a row for each edge.
+_CONVOLUTION = "x edge_cache radial_feat"
+_CACHE_NODES, _CACHE_ENDS = ("deg", "inv_sqrt_deg"), ("src", "dst")
+_CACHE_MEMOS = ("D_to_m_cache", "Dt_from_m_cache")
 
 
 def layers_of(model: Any) -> list[Layer]:
     """Those that can run in pieces. A compiled model has none, since it no longer calls its layers."""
-    if any(_is(module, "_CompiledModel") for module in adapter_for(model).modules(model)):
+    modules = adapter_for(model).modules(model)
+    if any(_is(module, "_CompiledModel") for module in modules):
         return []
-    cuts = {id(layer): (layer, cut) for layer, cut in _cuts(model)}.values()
-    return [Layer(layer, "call" if hasattr(layer, "call") else "forward", cut) for layer, cut in cuts]
+    return list({id(layer.module): layer for module in modules for layer in _layers_in(module)}.values())
 
 
 def _is(module: Any, name: str) -> bool:
     return type(module).__name__ == name and type(module).__module__.startswith("deepmd.")
 
 
-def _cuts(model: Any) -> Iterator[tuple[Any, Cut]]:
-    for module in adapter_for(model).modules(model):
-        if _is(module, "DescrptDPA3") and len(module.repflows.layers):
-            layers, embedding = list(module.repflows.layers), module.repflows.angle_embd
-            yield embedding, partial(_angle_embedding, embedding)
-            yield from ((layer, partial(_repflow, layer, layer is layers[-1])) for layer in layers)
-        elif _is(module, "DescrptDPA2") and not (hasattr(module, "call") and module.uses_graph_lower()):
-            first = [block for block in (module.repinit, module.repinit_three_body) if block is not None]
-            yield from ((block, partial(_repinit, block)) for block in first)
-            yield from ((layer, partial(_repformer, layer)) for layer in module.repformers.layers)
-        elif _is(module, "SO2Convolution"):
-            yield module, partial(_convolution, module)
+def _layers_in(module: Any) -> Iterator[Layer]:
+    if _is(module, "DescrptDPA3") and len(module.repflows.layers):
+        layers = list(module.repflows.layers)
+        yield _layer(module.repflows.angle_embd, _angle_embedding, "xx", "x")
+        for layer in layers:
+            require("DeePMD-kit", layer, "list_update", "update_list update_name")
+            yield _layer(layer, partial(_repflow, layer is layers[-1]), _REPFLOW)
+    elif _is(module, "DescrptDPA2") and not (hasattr(module, "call") and module.uses_graph_lower()):
+        blocks = [block for block in (module.repinit, module.repinit_three_body) if block is not None]
+        yield from (_layer(block, _repinit, *_REPINIT) for block in blocks)
+        yield from (_layer(layer, _repformer, _REPFORMER) for layer in module.repformers.layers)
+    elif _is(module, "SO2Convolution"):
+        yield _layer(module, _convolution, _CONVOLUTION)
 
 
-def _arguments(method: Callable[..., Any], args: Sequence[Any], named: dict[str, Any]) -> list[Any]:
-    bound = inspect.signature(method).bind(*args, **named)
-    bound.apply_defaults()
-    return list(bound.args)
+def _layer(module: Any, in_pieces: Method, *parameters: str) -> Layer:
+    """`in_pieces` gets the module, a `Cutter`, the module's own method, and its arguments by name."""
+    name = "call" if hasattr(module, "call") else "forward"
+    require("DeePMD-kit", module, name, *parameters)
+
+    def stand_in(cutter: Cutter, method: Method, *given: Any, **named: Any) -> Any:
+        bound = inspect.signature(method).bind(*given, **named)
+        bound.apply_defaults()
+        return in_pieces(module, cutter, method, dict(bound.arguments))
+
+    return Layer(module, name, stand_in)
 
 
-class _Behind(NamedTuple):
+class _Angles(NamedTuple):
     """What DPA-3's layers hand on in place of the angles: those last stored, and what has yet to run on them.
 
-    The features of edges and angles are what grows with a frame. So they are stored after every second layer
-    only, and a piece runs the layer between again, and the angles' embedding.
+    The features of edges and angles are what grows with a frame. So they are stored only after every second
+    layer, and a piece runs the layer in between again, as it does the angles' embedding.
     """
 
-    angles: Tensor
+    stored: Tensor | None
     modules: tuple[Any, ...] = ()
-    embed: Callable[..., Any] | None = None
-    step: Callable[..., Any] | None = None
-    nodes: Tensor | None = None
-    """Those that `step` was given."""
+    """Those of the next two."""
+    embed: Method | None = None
+    earlier_layer: Method | None = None
+    earlier_nodes: Tensor | None = None
+    """The nodes that `earlier_layer` was given."""
 
 
-def _angle_embedding(module: Any, _: int, method: Callable[..., Any], cosines: Tensor) -> _Behind:
-    return _Behind(cosines, (module,), method)
+def _angle_embedding(module: Any, cutter: Cutter, method: Method, given: dict[str, Any]) -> _Angles:
+    (cosines,) = given.values()
+    return _Angles(cosines, (module,), method)
 
 
-def _repflow(layer: Any, last: bool, size: int, method: Callable[..., Any], *args: Any, **named: Any) -> Any:
-    """DPA-3's layers. What only the next one reads stays as rows. Nothing reads the last angles."""
-    given, dynamic = _arguments(method, args, named), layer.use_dynamic_sel
-    behind, (frames, atoms) = given[3], given[4].shape[:2]
-    given[3], modules = behind.angles, (*behind.modules, layer)
+def _repflow(is_last: bool, layer: Any, cutter: Cutter, method: Method, given: dict[str, Any]) -> Any:
+    """A layer of DPA-3. The edges and angles that only the next layer reads keep their frames joined."""
+    angles, (frames, atoms) = given["angle_ebd"], given["nlist"].shape[:2]
+    needs_angles = getattr(layer, "sequential_update", False)
+    if not (layer.update_angle or needs_angles):
+        angles = angles._replace(stored=None, embed=None)
+    is_listed, modules = layer.use_dynamic_sel, (*angles.modules, layer)
+    arguments = given | {"angle_ebd": angles.stored, "earlier_nodes": angles.earlier_nodes}
+    embed, earlier_layer = angles.embed, angles.earlier_layer
 
-    def catch_up(nodes: Tensor, edges: Tensor, h2: Tensor, angles: Tensor, *rest: Any) -> Any:
-        angles = behind.embed(angles) if behind.embed else angles
-        if behind.step:
-            _, edges, angles = behind.step(rest[-1], edges, h2, angles, *rest[:-1])
-        return method(nodes, edges, h2, angles, *rest[:-1])
+    def call(own: dict[str, Any], needed: Sequence[str]) -> dict[str, Any]:
+        own = {name: own.get(name) for name in (*_REPFLOW.split(), "earlier_nodes")}
+        earlier_nodes, nodes_alone = own.pop("earlier_nodes"), [*needed] == ["nodes"] and not needs_angles
+        if embed and (earlier_layer or not nodes_alone):
+            own["angle_ebd"] = embed(own["angle_ebd"])
+        if earlier_layer:
+            _, own["edge_ebd"], own["angle_ebd"] = earlier_layer(**own | {"node_ebd_ext": earlier_nodes})
+        found = _nodes_alone(layer, method, own) if nodes_alone else method(**own)
+        return dict(zip(_PADDED_GIVES.centres, found, strict=True))
 
-    if frames * atoms <= size:
-        nodes, edges, angles = catch_up(*given, behind.nodes)
-        return nodes, edges, _Behind(angles)
-    roles, results = (_REPFLOW_DYNAMIC, "aet") if dynamic else (_REPFLOW, "aaa")
-    results = results[: 2 if last else 3 if behind.step else 1]
-    flat = [i for i, axes in ((1, 3), (3, 4)) if len(given[i].shape) == axes]
-    if results == "a" and not getattr(layer, "sequential_update", False):
-        without_angles, run = [*given[:3], None, *given[4:]], partial(_of_nodes_alone, layer, method)
-        nodes, *stored = _by_atoms([layer], size, run, without_angles, roles, results, flat)
-    else:
-        nodes, *stored = _by_atoms(
-            modules, size, catch_up, [*given, behind.nodes], f"{roles}g", results, flat
-        )
-    nodes = _in_frames(nodes, frames)
-    if last:
-        return nodes, stored[0] if dynamic else _in_frames(stored[0], frames), None
-    if stored:
-        return nodes, stored[0], _Behind(stored[1])
-    return nodes, given[1], behind._replace(modules=modules, step=method, nodes=given[0])
+    if cutter.kept_atoms(frames * atoms) == frames * atoms:
+        nodes, edges, new_angles = call(arguments, ()).values()
+        return nodes, edges, _Angles(new_angles)
+    takes, gives = (_LISTED_TAKES, _LISTED_GIVES) if is_listed else (_PADDED_TAKES, _PADDED_GIVES)
+    axes = {"edge_ebd": 3, "angle_ebd": 4}  # when their frames are joined
+    joined = [
+        name for name in axes if arguments[name] is not None and len(arguments[name].shape) == axes[name]
+    ]
+
+    def run(*results: str) -> Tensors:
+        own = Fields(*([name for name in names if name in results] for names in gives))
+        if results == ("nodes",) and not (needs_angles or earlier_layer):
+            return _run_on_frames(cutter, [layer], call, takes, own, arguments | {"angle_ebd": None}, joined)
+        return _run_on_frames(cutter, modules, call, takes, own, arguments, joined)
+
+    keeps = cutter.kept_atoms(frames * atoms) > 0
+    if is_last:
+        # Nothing reads its angles, and an energy does not read its edges. On Paddle, a kept graph would get
+        # zeros for the angles that those edges read, where it should get no gradient, so they run apart.
+        found = run("nodes") | run("edges") if keeps else run("nodes", "edges")
+        edges = found["edges"] if is_listed else _in_frames(found["edges"], frames)
+        return _in_frames(found["nodes"], frames), edges, None
+    if earlier_layer or keeps:  # atoms that keep their inner tensors should not run a layer twice
+        found = run("nodes", "edges") if angles.stored is None else run("nodes", "edges", "angles")
+        return _in_frames(found["nodes"], frames), found["edges"], _Angles(found.get("angles"))
+    pending = angles._replace(modules=modules, earlier_layer=method, earlier_nodes=given["node_ebd_ext"])
+    return _in_frames(run("nodes")["nodes"], frames), given["edge_ebd"], pending
 
 
-def _of_nodes_alone(layer: Any, method: Callable[..., Any], *given: Any) -> Any:
-    """A layer's nodes do not hear its angles, which take half its time."""
+def _nodes_alone(layer: Any, method: Method, given: dict[str, Any]) -> Any:
+    """A layer's new nodes do not depend on its angles, which take half of its time."""
     combine = layer.list_update
 
     def of_nodes(updates: list[Tensor], name: str) -> Tensor | None:
         return combine(updates, name) if name == "node" else None
 
-    with replaced(layer, update_angle=False, list_update=of_nodes):
-        return method(*given)
+    with replaced(layer, "update_angle", False), replaced(layer, "list_update", of_nodes):
+        return method(**given | {"angle_ebd": None})
 
 
-def _repformer(layer: Any, size: int, method: Callable[..., Any], *args: Any, **named: Any) -> Any:
-    """DPA-2's layers."""
-    given = _arguments(method, args, named)
-    frames, atoms = given[3].shape[:2]
-    if frames * atoms <= size:
-        return method(*given)
-    return tuple(
-        _in_frames(rows, frames) for rows in _by_atoms([layer], size, method, given, _REPFORMER, "aaa")
-    )
+def _repformer(layer: Any, cutter: Cutter, method: Method, given: dict[str, Any]) -> Any:
+    """A layer of DPA-2."""
+
+    def call(own: dict[str, Any], needed: Sequence[str]) -> dict[str, Any]:
+        return dict(zip(_REPFORMER_GIVES.centres, method(**own), strict=True))
+
+    found = _run_on_frames(cutter, [layer], call, _REPFORMER_TAKES, _REPFORMER_GIVES, given)
+    return tuple(_in_frames(found[name], given["nlist"].shape[0]) for name in _REPFORMER_GIVES.centres)
 
 
-def _repinit(block: Any, size: int, method: Callable[..., Any], *args: Any, **named: Any) -> Any:
-    """DPA-2's first blocks, of whose five results it reads one."""
-    given = _arguments(method, args, named)[: len(_REPINIT)]
-    frames, atoms = given[0].shape[:2]
-    if frames * atoms <= size:
-        return method(*given)
-    given[1] = given[1].reshape([frames, -1, 3])
+def _repinit(block: Any, cutter: Cutter, method: Method, given: dict[str, Any]) -> Any:
+    """A block before DPA-2's layers. Of its five results, DPA-2 reads the first."""
+    nlist, coord, types, embedded_types, _, type_embedding, *_ = given.values()
+    frames = nlist.shape[0]
+    arguments = {"nlist": nlist, "coord": coord.reshape([frames, -1, 3]), "types": types}
+    arguments |= {"embedded_types": embedded_types, "type_embedding": type_embedding}
 
-    def first(nlist: Tensor, coord: Tensor, *rest: Any) -> Any:
-        return method(nlist, coord.reshape([1, -1]), *rest)
+    def call(own: dict[str, Any], needed: Sequence[str]) -> Any:
+        atoms = own["coord"].reshape([1, -1]), own["types"], own.get("embedded_types")
+        return {"g1": method(own["nlist"], *atoms, None, own.get("type_embedding"))[0]}
 
-    (features,) = _by_atoms([block], size, first, given, _REPINIT, "a")
-    return _in_frames(features, frames), None, None, None, None
+    found = _run_on_frames(cutter, [block], call, _REPINIT_TAKES, Fields(centres=("g1",)), arguments)
+    return _in_frames(found["g1"], frames), None, None, None, None
 
 
-def _as_rows(tensor: Tensor) -> Tensor:
+def _run_on_frames(
+    cutter: Cutter,
+    modules: Sequence[Any],
+    call: Callable[[dict[str, Any], Sequence[str]], dict[str, Any]],
+    takes: Fields,
+    gives: Fields,
+    given: dict[str, Any],
+    joined: Sequence[str] = (),
+) -> Tensors:
+    """`cutter.run` for a layer with a neighbour list, whose atoms' tensors begin with an axis of frames.
+
+    The results have their frames joined, as the arguments in `joined` already have. To the layer, a piece is
+    one frame whose ghost atoms are the senders.
+    """
+    ops, of_atoms, is_listed = adapter_for(modules[0]), {*takes.nodes, *takes.centres}, bool(takes.edges)
+    lists = [ops.to_host(given[name]) for name in ("edge_index", "angle_index") if is_listed]
+    graph = NeighbourList(ops.to_host(given["nlist"]), given[takes.nodes[0]].shape[1], *lists)
+
+    def on_piece(piece: Subgraph, own: Tensors, needed: Sequence[str]) -> Tensors:
+        own = {name: _in_frames(rows, 1) if name in of_atoms else rows for name, rows in own.items()}
+        own["nlist"] = piece.neighbours
+        if is_listed:
+            own |= {"edge_index": piece.edge_index, "angle_index": piece.angle_index}
+        found = call(own, needed)
+        return {name: _joined(found[name]) if name in gives.centres else found[name] for name in needed}
+
+    arguments = {
+        name: _joined(given[name]) if name in of_atoms and name not in joined else given[name]
+        for name in takes.kinds()
+        if given[name] is not None
+    }
+    return cutter.run(GraphLayer(on_piece, takes, gives), modules, graph, arguments)
+
+
+def _joined(tensor: Tensor) -> Tensor:
     return tensor.reshape([-1, *tensor.shape[2:]])  # Paddle's `flatten` has no second derivative
 
 
@@ -155,88 +240,23 @@ def _in_frames(rows: Tensor, frames: int) -> Tensor:
     return rows.reshape([frames, rows.shape[0] // frames, *rows.shape[1:]])
 
 
-def _by_atoms(
-    modules: Sequence[Any],
-    size: int,
-    method: Callable[..., Any],
-    given: list[Any],
-    roles: str,
-    results: str,
-    flat: Sequence[int] = (),
-) -> list[Tensor]:
-    """The first results of `method(*given)`, with the frames' rows joined, as those at `flat` already are.
+def _convolution(layer: Any, cutter: Cutter, method: Method, given: dict[str, Any]) -> Any:
+    """A convolution of DPA-4."""
+    ops, cache = adapter_for(layer), given["edge_cache"]
+    fields, cache_type = cache._asdict() if hasattr(cache, "_asdict") else vars(cache), type(cache)
+    cached = [name for name, value in fields.items() if ops.is_tensor(value) and name not in _CACHE_ENDS]
+    of_edges = [name for name in cached if name not in _CACHE_NODES]
+    takes = Fields(nodes=("x", *_CACHE_NODES), edges=("radial_feat", *of_edges))
 
-    To the layer, a piece is one frame whose ghosts are the other atoms that it hears.
-    """
-    ops, nlist = adapter_for(modules[0]), given[roles.index("n")]
-    places = [i for i, role in enumerate(roles) if role in "gaetw" and given[i] is not None]
-    indices = {role: ops.to_host(given[roles.index(role)]) for role in "nET" if role in roles}
-    extended = given[roles.index("g")].shape[1]
+    def call(piece: Subgraph, own: Tensors, needed: Sequence[str]) -> Tensors:
+        tensors = {name: own[name] for name in cached} | dict(zip(_CACHE_ENDS, piece.edge_index, strict=True))
+        own_cache = cache_type(**tensors, **{name: {} for name in _CACHE_MEMOS})
+        return {"x": method(own["x"], own_cache, own["radial_feat"])}
 
-    def run(own_indices: dict[str, Tensor], *own: Tensor) -> list[Tensor]:
-        arguments = [own_indices.get(role) for role in roles]
-        for i, tensor in zip(places, own, strict=True):
-            arguments[i] = _in_frames(tensor, 1) if roles[i] in "ga" else tensor
-        found = zip(results, method(*arguments), strict=False)
-        return [_as_rows(tensor) if role == "a" else tensor for role, tensor in found]
-
-    pieces = []
-    for part in _parts(indices, extended, size):
-        moved = {role: ops.to_device(values, nlist) for role, values in part.items()}
-        reads, writes = [moved.get(roles[i]) for i in places], [moved[role] for role in results]
-        pieces.append(Piece(partial(run, {role: moved[role] for role in indices}), reads, writes))
-    inputs = [_as_rows(given[i]) if roles[i] in "ga" and i not in flat else given[i] for i in places]
-    counts = {"a": nlist.shape[0] * nlist.shape[1], **{r.lower(): v.shape[1] for r, v in indices.items()}}
-    return sum_of_pieces(modules, inputs, pieces, [counts[role] for role in results])
-
-
-def _parts(indices: dict[str, NDArray[Any]], extended: int, size: int) -> Iterator[dict[str, NDArray[Any]]]:
-    """For each piece, by role: the rows that it reads, and the indices as places among those."""
-    frames, atoms, width = indices["n"].shape
-    nlist = indices["n"].reshape(-1, width)
-    place = np.zeros(frames * extended, nlist.dtype)
-    for start in range(0, frames * atoms, size):
-        centres = np.arange(start, min(start + size, frames * atoms))
-        shift, real = centres // atoms * extended, nlist[centres] >= 0
-        heard = np.maximum(nlist[centres], 0) + shift[:, None]
-        own = shift + centres % atoms
-        nodes = np.concatenate([own, np.setdiff1d(heard, own)])
-        place[nodes] = np.arange(len(nodes))
-        part = {"a": centres, "g": nodes, "n": np.where(real, place[heard], -1)[None]}
-        if "E" in indices:  # both are in the order of the atoms that own them
-            (first, last), angles = (np.searchsorted(indices[r][0], [start, centres[-1] + 1]) for r in "ET")
-            owners, senders = indices["E"][:, first:last]
-            part["e"], part["t"] = np.arange(first, last), np.arange(*angles)
-            part["E"] = np.stack([owners - start, place[senders]])
-            part["T"] = indices["T"][:, part["t"]] - np.array([[start], [first], [first]])
-        yield part
-
-
-def _convolution(layer: Any, size: int, method: Callable[..., Any], *args: Any, **named: Any) -> Any:
-    """DPA-4's messages."""
-    features, cache, radial = _arguments(method, args, named)
-    if len(features) <= size:
-        return method(features, cache, radial)
-    ops, fields = adapter_for(layer), cache._asdict() if hasattr(cache, "_asdict") else vars(cache)
-    names = [name for name, value in fields.items() if ops.is_tensor(value) and name not in _ENDS]
-    kind, edge_index = type(cache), cache.src.new_empty((2, len(cache.src)))
-    edge_index[0], edge_index[1] = cache.src, cache.dst
-
-    def run(graph: Subgraph, features: Tensor, radial: Tensor, *own: Tensor) -> list[Tensor]:
-        tensors = dict(zip((*names, *_ENDS), (*own, *graph.edge_index), strict=True))
-        return [method(features, kind(**tensors, **{m: {} for m in _MEMOS}), radial)[: len(graph.centres)]]
-
-    pieces = [
-        Piece(
-            partial(run, graph),
-            [
-                graph.nodes,
-                graph.edges,
-                *(graph.nodes if name in _OF_NODES else graph.edges for name in names),
-            ],
-            [graph.centres],
-        )
-        for graph in subgraphs_on_device(ops, edge_index, len(features), size)
-    ]
-    inputs = [features, radial, *(fields[name] for name in names)]
-    return sum_of_pieces([layer], inputs, pieces, [len(features)])[0]
+    graph = EdgeList(np.stack([ops.to_host(fields[name]) for name in _CACHE_ENDS]), len(given["x"]))
+    arguments = {
+        "x": given["x"],
+        "radial_feat": given["radial_feat"],
+        **{name: fields[name] for name in cached},
+    }
+    return cutter.run(GraphLayer(call, takes, Fields(nodes=("x",))), [layer], graph, arguments)["x"]
