@@ -116,8 +116,8 @@ def _angle_embedding(module: Any, cutter: Cutter, method: Method, given: dict[st
 def _repflow(is_last: bool, layer: Any, cutter: Cutter, method: Method, given: dict[str, Any]) -> Any:
     """A layer of DPA-3. The edges and angles that only the next layer reads keep their frames joined."""
     angles, (frames, atoms) = given["angle_ebd"], given["nlist"].shape[:2]
-    needs_angles = getattr(layer, "sequential_update", False)
-    if not (layer.update_angle or needs_angles):
+    needs_angles = _is_sequential(layer)
+    if not layer.update_angle:
         angles = angles._replace(stored=None, embed=None)
     is_listed, modules = layer.use_dynamic_sel, (*angles.modules, layer)
     arguments = given | {"angle_ebd": angles.stored, "earlier_nodes": angles.earlier_nodes}
@@ -162,8 +162,16 @@ def _repflow(is_last: bool, layer: Any, cutter: Cutter, method: Method, given: d
     return _in_frames(run("nodes")["nodes"], frames), given["edge_ebd"], pending
 
 
+def _is_sequential(layer: Any) -> bool:
+    """Whether its nodes depend on its angles. Paddle's layer takes that setting, but so far never reads it."""
+    if type(layer).__module__.startswith("deepmd.pd."):
+        reads = inspect.unwrap(type(layer).forward).__code__.co_names
+        return "sequential_update" in reads and layer.sequential_update
+    return getattr(layer, "sequential_update", False)
+
+
 def _nodes_alone(layer: Any, method: Method, given: dict[str, Any]) -> Any:
-    """A layer's new nodes do not depend on its angles, which take half of its time."""
+    """Otherwise, a layer's new nodes do not depend on its angles, which take half of its time."""
     combine = layer.list_update
 
     def of_nodes(updates: list[Tensor], name: str) -> Tensor | None:
