@@ -8,59 +8,32 @@ updates, without the first. Memory is the process's peak above what it held with
 
 from __future__ import annotations
 
-import importlib
 import json
-import os
-import re
-import runpy
-import subprocess
-import sys
-import tempfile
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from deepmd_packing import FITTING, SIZES, arguments, config_of, has_inputs
-from large_frame import water
-from run import launcher, table
+from harness import processes, watch
+from harness.figures import extremes, largest_difference, table
+from harness.inputs import (
+    FITTING,
+    SIZES,
+    Arrays,
+    Config,
+    arguments,
+    config_of,
+    converted,
+    first_frames,
+    has_inputs,
+    large_water,
+    read_system,
+    write_system,
+)
 
-ROOT = Path(__file__).resolve().parents[1]
 SETS = {"solvent": (["C", "H", "O"], [16, 26, 12], 5.0), "lithium": (["Li"], [64], 6.0)}
 PACKED = {"acc_freq": 16, "accum": {"pack": True, "max_atoms": "auto", "step_unit": "update"}}
-Config = dict[str, Any]
-
-
-def _status(field: str) -> float:
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
-
-
-def watch(module: str, backend: str, *words: str) -> None:
-    """Runs a command, and notes its updates in result.npz."""
-    importlib.import_module(f"deepmd.{backend[2:]}.entrypoints.main")
-    if backend == "--pd":
-        from paddle.optimizer import Adam
-    else:
-        import torch._dynamo  # noqa: F401, which the optimizer would import
-        from torch.optim import Adam
-    stamps, held, weights = [], _status("VmRSS"), []
-
-    def step(self: Any, *given: Any, real: Callable[..., Any] = Adam.step) -> Any:
-        result = real(self, *given)
-        stamps.append(time.perf_counter())
-        weights[:] = self._parameter_list if backend == "--pd" else self.param_groups[0]["params"]
-        return result
-
-    Adam.step, sys.argv = step, [module, backend, *words]
-    try:
-        runpy.run_module(module, run_name="__main__")
-    except SystemExit as stop:
-        if stop.code:
-            raise
-    if os.environ.get("RANK", "0") == "0":
-        flat = np.concatenate([weight.detach().numpy().ravel() for weight in weights])
-        np.savez("result.npz", stamps=stamps, held=held, peak=_status("VmHWM"), weights=flat)
+UNPACKED = {"acc_freq": 4, "accum": {"pack": False}}
 
 
 class Result(NamedTuple):
@@ -71,27 +44,17 @@ class Result(NamedTuple):
     weights: Any
 
 
-def train(program: str, backend: str, config: Config, ranks: int = 1, **env: str) -> Result:
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "input.json").write_text(json.dumps(config))
-        command = [*launcher("torch", ranks), Path(__file__).resolve(), "watch", program, f"--{backend}"]
-        threads = ("OMP_NUM_THREADS", "DP_INTRA_OP_PARALLELISM_THREADS", "DP_INTER_OP_PARALLELISM_THREADS")
+def train(program: str, backend: str, config: Config, ranks: int = 1, **env: Any) -> Result:
+    # The optimizer would import torch._dynamo, which is no part of training.
+    imports = f"deepmd.{backend}.entrypoints.main" + ",torch._dynamo" * (backend == "pt")
+    command = [*processes.launcher(ranks), *watch.COMMAND, "--imports", imports, program, f"--{backend}"]
+    with processes.scratch() as folder:
+        (folder / "input.json").write_text(json.dumps(config))
         # dp's own statistics of the neighbours would set its peak, and are no part of training.
-        done = subprocess.run(
-            [*map(str, command), "train", "input.json", "--skip-neighbor-stat"],
-            cwd=folder,
-            env={**os.environ, **dict.fromkeys(threads, "1"), "GLOO_SOCKET_IFNAME": "lo", **env},
-            capture_output=True,
-            text=True,
-            timeout=1200,
-        )
-        if done.returncode:
-            sys.exit(f"{program} --{backend} failed:\n{done.stderr[-3000:]}")
-        found = np.load(Path(folder, "result.npz"))
-        stamps, peak = found["stamps"], float(found["peak"])
-        return Result(
-            (stamps[-1] - stamps[0]) / (len(stamps) - 1), peak - found["held"], peak, found["weights"]
-        )
+        processes.run([*command, "train", "input.json", "--skip-neighbor-stat"], folder, **env)
+        found = watch.Record.read(folder)
+    added = (found.peak - found.imported) / 1e6
+    return Result(np.diff(found.wall[1:]).mean(), added, found.peak / 1e6, found.weights)
 
 
 def changed(config: Config, **training: Any) -> Config:
@@ -105,32 +68,22 @@ class Benchmark:
         self._inputs, self._data, self._scratch = inputs, inputs.parent / "data", scratch
         self._rounds, self._before = max(1, round(3 * effort)), {}
         if against:
-            archive = subprocess.run(
-                ["git", "archive", against, "accum"], cwd=ROOT, capture_output=True, check=True
-            )
-            subprocess.run(["tar", "x"], cwd=scratch, input=archive.stdout, check=True)
-            if not (entry := scratch / "accum" / "entry.py").exists():
-                entry.write_text("import accum.deepmd.plugin\n")
-            self._before = {"PYTHONPATH": str(scratch)}
+            self._before = {"path": [processes.unpack_commit(against, scratch)]}
 
     def _ratio(self, top: Callable[[], float], bottom: Callable[[], float]) -> str:
         """The two take turns. The median, and the range."""
-        ratios = [top() / bottom() for _ in range(self._rounds)]
-        return f"{np.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
+        return extremes([top() / bottom() for _ in range(self._rounds)])
 
-    def _one_system(self, name: str, arrays: dict[str, Any], batch_size: int, steps: int) -> Config:
-        config, system = config_of(self._inputs, "water", batch_size, steps), self._scratch / name
-        (system / "set.000").mkdir(parents=True, exist_ok=True)
-        np.savetxt(system / "type.raw", arrays.pop("types"), "%d")
-        for key, array in arrays.items():
-            np.save(system / "set.000" / f"{key}.npy", array.reshape(batch_size, -1))
+    def _one_system(self, name: str, arrays: Arrays, batch_size: int, steps: int) -> Config:
+        config = config_of(self._inputs, "water", batch_size, steps)
+        system = write_system(self._scratch / name, arrays)
         del config["training"]["gradient_max_norm"]  # to which dp adds 1e-6
         config["training"]["training_data"]["systems"] = [str(system)]
         config["model"]["data_stat_nbatch"] = 1
         return config
 
     def _frame(self, atoms: int, steps: int, **keys: Any) -> Config:
-        config = self._one_system(f"frame-{atoms}", water(self._data / "water", atoms // 192), 1, steps)
+        config = self._one_system(f"frame-{atoms}", large_water(self._data / "water", atoms // 192), 1, steps)
         config["model"]["descriptor"].update(sel=[46, 92], rcut=6.0)
         return changed(config, accum=keys) if keys else config
 
@@ -146,7 +99,11 @@ class Benchmark:
             "1/10",
         ]
         yield [f"{work}: time", f"{cut.seconds:.2f} s, {cut.seconds / stock.seconds:.2f} of `dp`'s", "1"]
-        yield [f"{work}: weights", f"{abs(cut.weights - stock.weights).max():.0e} from `dp`'s", "1e-10"]
+        yield [
+            f"{work}: weights",
+            f"{largest_difference(cut.weights, stock.weights):.0e} from `dp`'s",
+            "1e-10",
+        ]
         large = train("accum", "pt", self._frame(12288, 3, max_atoms=192))
         yield ["12,288 atoms: added memory", f"{large.added:.0f} MB", "1,000"]
         yield [
@@ -161,10 +118,7 @@ class Benchmark:
         yield ["1,536 atoms on two ranks: times as fast as one", ratio, "1.6"]
 
     def _mixed(self, name: str, model: str, steps: int) -> Config:
-        if not (folder := self._scratch / name).exists():
-            runpy.run_path(str(self._data / "to_deepmd.py"))["convert"](
-                self._data / name / "train.xyz", folder
-            )
+        folder = converted(self._data, name, "train", self._scratch / name)
         types, sel, rcut = SETS[name]
         config = config_of(self._inputs, "combustion", 1, steps)
         config["training"]["training_data"]["systems"] = str(folder)
@@ -200,7 +154,7 @@ class Benchmark:
     def search(self) -> Iterator[list[str]]:
         config, keys = (
             config_of(self._inputs, "water", 1, 16),
-            {"acc_freq": 4, "accum": {"step_unit": "update"}},
+            {"acc_freq": 4, "accum": {"step_unit": "update", "pack": False}},
         )
         yield [
             "Water, `--pd`, nothing packed: times as fast as `dp`",
@@ -209,22 +163,19 @@ class Benchmark:
         ]
 
     def auto(self) -> Iterator[list[str]]:
-        source = self._data / "water" / "data_0"
-        arrays = {
-            name: np.load(source / "set.000" / f"{name}.npy") for name in ("coord", "box", "energy", "force")
-        }
-        types = {"types": np.loadtxt(source / "type.raw", int)}
-        one, sixteen = (
-            self._one_system(f"water-{n}", {**types, **{k: v[:n] for k, v in arrays.items()}}, n, 3)
-            for n in (1, 16)
-        )
+        arrays = read_system(self._data / "water" / "data_0")
+        one, sixteen = (self._one_system(f"water-{n}", first_frames(arrays, n), n, 3) for n in (1, 16))
         for config in (one, sixteen):
             config["model"]["descriptor"].update(sel=[46, 92], rcut=6.0)
         given, stock = train("deepmd", "pt", one).peak + 500, train("deepmd", "pt", sixteen)
         ours = train("accum", "pt", sixteen, SLURM_MEM_PER_NODE=str(int(given / 2**20 * 1e6)))
         work = f"16 frames of water, unchanged, in {given:.0f} MB of Slurm's"
         yield [f"{work}: peak", f"{ours.peak:.0f} MB, where `dp` takes {stock.peak:.0f}", f"{given:.0f}"]
-        yield [f"{work}: weights", f"{abs(ours.weights - stock.weights).max():.0e} from `dp`'s", "1e-10"]
+        yield [
+            f"{work}: weights",
+            f"{largest_difference(ours.weights, stock.weights):.0e} from `dp`'s",
+            "1e-10",
+        ]
         fitting = config_of(self._inputs, "water", 2, 80)
         runs = (changed(fitting, accum={"max_atoms": limit}) for limit in ("auto", None))
         ratio = self._ratio(*(lambda config=config: train("accum", "pt", config).seconds for config in runs))
@@ -234,8 +185,8 @@ class Benchmark:
         shared = {"accum": {"step_unit": "update", "global_acc_freq": 1}}
         for work, ranks, config in (
             ("Combustion, 16 packed", 1, config_of(self._inputs, "combustion", 1, 250, **PACKED)),
-            ("Combustion, nothing packed", 1, config_of(self._inputs, "combustion", 1, 600, acc_freq=4)),
-            ("Water, nothing packed", 1, config_of(self._inputs, "water", 1, 120, acc_freq=4)),
+            ("Combustion, nothing packed", 1, config_of(self._inputs, "combustion", 1, 600, **UNPACKED)),
+            ("Water, nothing packed", 1, config_of(self._inputs, "water", 1, 120, **UNPACKED)),
             ("Water, a batch of 8 on two ranks", 2, config_of(self._inputs, "water", 8, 20, **shared)),
         ) * bool(self._before):
             runs = (
@@ -252,12 +203,11 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     flags = parser.parse_args()
     if has_inputs(flags):
-        with tempfile.TemporaryDirectory() as scratch:
-            benchmark = Benchmark(flags.inputs.resolve(), flags.effort, Path(scratch), flags.against)
+        with processes.scratch() as scratch:
+            benchmark = Benchmark(flags.inputs.resolve(), flags.effort, scratch, flags.against)
             for name in flags.only:
-                table(name.title(), ["Work", "Measured", "Target"], list(getattr(benchmark, name)()))
-                sys.stdout.flush()
+                table(name.title(), ["Work", "Measured", "Target"], getattr(benchmark, name)())
 
 
 if __name__ == "__main__":
-    watch(*sys.argv[2:]) if sys.argv[1:2] == ["watch"] else main()
+    main()

@@ -7,7 +7,6 @@ Each figure is the time an update of whole training, data loading included, with
 
 from __future__ import annotations
 
-import json
 import os
 import time
 from collections.abc import Callable
@@ -16,8 +15,10 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
-from deepmd_packing import arguments, build, config_of, has_inputs, measure
-from run import paired, table
+from harness import figures
+from harness.figures import paired, table
+from harness.inputs import arguments, build_trainer, config_of, for_child, has_inputs
+from harness.processes import hand_back, measured
 
 Turns = dict[str, list[list[float]]]
 """For each contender's turns, this rank's seconds an update and its share of them spent in collectives."""
@@ -26,24 +27,20 @@ Turns = dict[str, list[list[float]]]
 class Clock:
     def __init__(self) -> None:
         import torch.distributed as dist
-
-        from accum.backends.torch.link import TorchLink
-        from accum.deepmd.run.loop import Loop
-
-        def train(*args: Any, real: Any = Loop.train) -> None:
-            real(*args)
-            self._stamps.append((time.perf_counter(), self._waited))
+        from torch.optim.optimizer import register_optimizer_step_post_hook
 
         self._stamps: list[tuple[float, float]] = []
-        self._waited, Loop.train = 0.0, train
-        TorchLink.allreduce = self._timed(TorchLink.allreduce)
-        dist.all_gather_object = self._timed(dist.all_gather_object)
+        self._waited = 0.0
+        register_optimizer_step_post_hook(lambda *_: self._stamps.append((time.perf_counter(), self._waited)))
+        for name in ("all_reduce", "all_gather", "all_gather_object", "all_to_all_single", "broadcast"):
+            setattr(dist, name, self._timed(getattr(dist, name)))
+        dist.Work.wait = self._timed(dist.Work.wait)
 
     def _timed(self, real: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any) -> Any:
-            start = time.perf_counter()
-            result = real(*args)
-            self._waited += time.perf_counter() - start
+        def call(*args: Any, **kwargs: Any) -> Any:
+            start, before = time.perf_counter(), self._waited
+            result = real(*args, **kwargs)
+            self._waited = before + time.perf_counter() - start  # so a call inside another counts once
             return result
 
         return call
@@ -67,12 +64,14 @@ def water(inputs: Path, rounds: int) -> Turns:
 
     keys, clock = {"step_unit": "update", "global_acc_freq": 1}, Clock()
     sizes = {"one rank": 8, "apart": 4}
-    trainers = {name: build("pt", config_of(inputs, "water", n, 8, accum=keys)) for name, n in sizes.items()}
+    trainers = {
+        name: build_trainer("pt", config_of(inputs, "water", n, 8, accum=keys)) for name, n in sizes.items()
+    }
     dist.init_process_group("gloo")
-    trainers["shared"] = build("pt", config_of(inputs, "water", 8, 8, accum=keys))
+    trainers["shared"] = build_trainer("pt", config_of(inputs, "water", 8, 8, accum=keys))
     turns: Turns = {name: [] for name in trainers}
-    generator, first = np.random.default_rng(0), dist.get_rank() == 0
-    for name in (name for _ in range(rounds) for name in generator.permutation(list(trainers)).tolist()):
+    first = dist.get_rank() == 0
+    for name in figures.turns(trainers, rounds):
         dist.barrier()
         if first or name != "one rank":
             with mock.patch.object(dist, "is_initialized", lambda name=name: name == "shared"):
@@ -94,13 +93,13 @@ def mixed(inputs: Path, rounds: int) -> Turns:
     config["training"]["training_data"]["sys_probs"] = [1 / 6] * 6
     config["model"]["type_map"].append("C")
     config["model"]["descriptor"]["sel"].append(4)
-    trainer, clock, generator = build("pt", config), Clock(), np.random.default_rng(0)
+    trainer, clock = build_trainer("pt", config), Clock()
     dealers = {
         "by atoms": planner.deal,
         "in turn": lambda sizes, ranks, *_: planner.in_turn(len(sizes), ranks),
     }
     turns: Turns = {name: [] for name in dealers}
-    for name in (name for _ in range(rounds) for name in generator.permutation(list(dealers)).tolist()):
+    for name in figures.turns(dealers, rounds):
         with mock.patch.object(planner, "deal", dealers[name]):
             turns[name].append(clock.turn(trainer, keys))
     return turns
@@ -115,20 +114,19 @@ def _of_both(ranks: list[Turns], name: str) -> tuple[Any, str]:
 def main() -> None:
     flags = arguments(__doc__).parse_args()
     if flags.one:
-        result = Path(f"rank-{os.environ['RANK']}.json").resolve()
-        result.with_suffix("").mkdir()
-        os.chdir(result.with_suffix(""))  # each process saves what it trains alone
+        Path(rank := os.environ["RANK"]).mkdir()
+        os.chdir(rank)  # each process saves what it trains alone
         work = water if flags.one == ["water"] else mixed
-        result.write_text(json.dumps(work(flags.inputs, max(2, round(16 * flags.effort)))))
+        hand_back(work(flags.inputs, max(2, round(16 * flags.effort))), int(rank))
     elif has_inputs(flags):
-        ranks = measure(__file__, flags, 2, "water")
+        ranks = measured(for_child(__file__, flags, "water"), 2)
         alone, (shared, idle) = np.array(ranks[0]["one rank"])[:, 0], _of_both(ranks, "shared")
         apart = np.max([turns["apart"] for turns in ranks], axis=0)[:, 0]
         rows = [
             ["Water, batch 8, global_acc_freq 1", "one rank", paired(alone, shared), idle],
             ["The same in two processes that never meet", "one rank", paired(alone, apart), ""],
         ]
-        ranks = measure(__file__, flags, 2, "mixed")
+        ranks = measured(for_child(__file__, flags, "mixed"), 2)
         (ours, idle), (theirs, other) = (_of_both(ranks, name) for name in ("by atoms", "in turn"))
         work = "Water and combustion, 8 batches"
         rows.append([work, "dealing in turn", paired(theirs, ours), f"{idle}, against {other}"])

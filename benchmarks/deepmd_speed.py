@@ -7,16 +7,10 @@ FOLDER holds water.json and combustion.json. Loader workers are left at their de
 
 from __future__ import annotations
 
-import argparse
 import functools
 import importlib
 import importlib.util
 import json
-import logging
-import os
-import subprocess
-import sys
-import tempfile
 import time
 import tracemalloc
 from pathlib import Path
@@ -24,7 +18,9 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from run import paired, table
+from harness.figures import paired, table, turns
+from harness.inputs import arguments, build_trainer, config_of, for_child, has_inputs
+from harness.processes import hand_back, measured
 from tqdm import tqdm
 
 BACKENDS = {"pt": "torch", "pd": "paddle", "pt_expt": "torch"}
@@ -45,11 +41,7 @@ def time_a_frame(backend: str, path: Path, effort: float) -> dict[str, list[floa
     import accum.deepmd
 
     windows, rounds = WORK[path.stem, backend]
-    entry = importlib.import_module(f"deepmd.{backend}.entrypoints.main")
-    from deepmd.utils.argcheck import normalize
-    from deepmd.utils.compat import update_deepmd_input
-
-    logging.disable(logging.WARNING)
+    window = json.loads(path.read_text())["training"]["acc_freq"]
     wrapper, stamps = importlib.import_module(f"deepmd.{backend}.train.wrapper").ModelWrapper, []
 
     @functools.wraps(wrapper.forward)
@@ -59,25 +51,17 @@ def time_a_frame(backend: str, path: Path, effort: float) -> dict[str, list[floa
 
     wrapper.forward, trainers = forward, {}
     for name, order in ORDERS.items():
-        config = json.loads(path.read_text())
-        training = config["training"]
-        training.pop("validation_data", None)
-        systems, window = training["training_data"]["systems"], training["acc_freq"]
-        systems = [str(path.parent / s) for s in ([systems] if isinstance(systems, str) else systems)]
-        training.update(training_data={"systems": systems, "batch_size": 1}, disp_training=False)
-        training.update(numb_steps=(windows + 1) * window + 1, save_freq=LATE)
+        config = config_of(path.parent, path.stem, 1, (windows + 1) * window + 1, acc_freq=window)
         if order:
-            training["accum"] = {"data_order": order}
-        trainers[name] = entry.get_trainer(normalize(update_deepmd_input(config, False)))
+            config["training"]["accum"] = {"data_order": order, "pack": False}
+        trainers[name] = build_trainer(backend, config)
     times: dict[str, list[float]] = {name: [] for name in trainers}
-    generator = np.random.default_rng(0)
-    for _ in range(1 + max(2, round(rounds * effort))):
-        for name in generator.permutation(list(trainers)).tolist():
-            if ORDERS[name]:
-                accum.deepmd.wrap(trainers[name], window, data_order=ORDERS[name])
-            stamps.clear()
-            trainers[name].run()
-            times[name].append((stamps[-1] - stamps[window]) / (windows * window))
+    for name in turns(trainers, 1 + max(2, round(rounds * effort))):
+        if ORDERS[name]:
+            accum.deepmd.wrap(trainers[name], window, data_order=ORDERS[name], pack=False)
+        stamps.clear()
+        trainers[name].run()
+        times[name].append((stamps[-1] - stamps[window]) / (windows * window))
     return {name: values[1:] for name, values in times.items()}
 
 
@@ -129,31 +113,18 @@ def order_cost(layout: str) -> tuple[float, float, float, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--inputs", type=Path, default=Path(__file__).parents[2] / "shared" / "inputs")
-    parser.add_argument("--effort", type=float, default=1.0, help="a factor on the number of rounds")
+    parser = arguments(__doc__)
     parser.add_argument("--backends", nargs="+", choices=list(BACKENDS), default=list(BACKENDS))
-    parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
     flags = parser.parse_args()
     if flags.one:
-        times = time_a_frame(flags.one[1], flags.inputs / f"{flags.one[0]}.json", flags.effort)
-        Path("times.json").write_text(json.dumps(times))
+        hand_back(time_a_frame(flags.one[1], flags.inputs / f"{flags.one[0]}.json", flags.effort))
         return
-    if not (importlib.util.find_spec("deepmd") and (flags.inputs / "water.json").is_file()):
-        print("Leaving out DeePMD-kit: it needs deepmd-kit, and the inputs (--inputs).")
+    if not has_inputs(flags):
         return
     rows, quickest = [], np.inf
     jobs = [job for job in WORK if job[1] in flags.backends and importlib.util.find_spec(BACKENDS[job[1]])]
     for data, backend in tqdm(jobs, unit="measurement", disable=None):
-        command = [sys.executable, Path(__file__).resolve(), "--inputs", flags.inputs.resolve()]
-        command += ["--effort", flags.effort, "--one", data, backend]
-        threads = ("OMP_NUM_THREADS", "DP_INTRA_OP_PARALLELISM_THREADS", "DP_INTER_OP_PARALLELISM_THREADS")
-        with tempfile.TemporaryDirectory() as folder:
-            options = {"cwd": folder, "env": {**os.environ, **dict.fromkeys(threads, "1")}, "text": True}
-            done = subprocess.run(list(map(str, command)), capture_output=True, **options)
-            if done.returncode:
-                sys.exit(f"{data} on {backend} failed:\n{done.stderr[-3000:]}")
-            stock, stock_order, ours = json.loads(Path(folder, "times.json").read_text()).values()
+        stock, stock_order, ours = measured(for_child(__file__, flags, data, backend))[0].values()
         quickest = min(quickest, np.median(ours))
         milliseconds = f"{np.median(stock) * 1e3:.1f}"
         rows.append([data, backend, milliseconds, paired(ours, stock), paired(ours, stock_order)])

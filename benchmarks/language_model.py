@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
+from harness.figures import table
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -71,10 +72,9 @@ def main() -> None:
                 step.backward(loss_of(model, batch), weight=batch["attention_mask"][:, 1:].sum())
         assert step.update is not None
         lengths = [batch["input_ids"].numel() for batch in singles]
-        errors = f"{error(seen.pop(), expected):.1e} | {error(gradient(other), expected):.2f}"
-        rows.append(f"| {index} | {min(lengths)} to {max(lengths)} | {step.update.loss:.2f} | {errors} |")
-    print("| Update | Tokens a text | Loss | accum's error | Accelerate's error |\n" + "| --- " * 5 + "|")
-    print("\n".join(rows))
+        errors = f"{error(seen.pop(), expected):.1e}", f"{error(gradient(other), expected):.2f}"
+        rows.append([index, f"{min(lengths)} to {max(lengths)}", f"{step.update.loss:.2f}", *errors])
+    table(None, ["Update", "Tokens a text", "Loss", "accum's error", "Accelerate's error"], rows)
 
 
 if __name__ == "__main__":

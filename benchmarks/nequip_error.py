@@ -9,12 +9,11 @@ peak of a process of its own, above what it held when training began.
 from __future__ import annotations
 
 import argparse
-import ctypes
 import logging
 import multiprocessing
-import re
 import time
 import warnings
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -22,8 +21,9 @@ import ase
 import ase.io
 import lightning
 import numpy as np
-import psutil
 import torch
+from harness import inputs, processes
+from harness.figures import largest_difference, quartiles, table
 from nequip.data import AtomicDataDict, from_ase
 from nequip.data.transforms import ChemicalSpeciesToAtomTypeMapper, NeighborListTransform
 from nequip.train import EMALightningModule
@@ -68,20 +68,13 @@ def solvent(data: Path, count: int) -> list[dict]:
 
 def water(data: Path, copies: int) -> list[dict]:
     """The first frame of 192 atoms, so many times along one axis."""
-    folder = data / "water" / "data_0"
-    coord, box, force = (
-        np.load(folder / "set.000" / f"{name}.npy")[0].astype(float).reshape(-1, 3)
-        for name in ("coord", "box", "force")
-    )
-    atoms = ase.Atoms(np.array([8, 1])[np.loadtxt(folder / "type.raw", int)], coord, cell=box, pbc=True)
-    atoms.info["REF_energy"], atoms.arrays["REF_forces"] = 0.0, force
+    (atoms,) = inputs.water_atoms(inputs.large_water(data / "water", 1))
     return as_nequips([atoms.repeat((copies, 1, 1))])
 
 
 class Meter(lightning.Callback):
     def on_train_start(self, *_):
-        ctypes.CDLL(None).malloc_trim(0)
-        self.held, self.times = psutil.Process().memory_info().rss, []
+        self.held, self.times = processes.resident(trim=True), []
 
     def on_train_batch_start(self, *_):
         self.start = time.process_time()
@@ -115,25 +108,17 @@ def train(frames, batch_size, acc_freq=1, settings=None, epochs=1, model="NequIP
         torch.cat([tensor.detach().flatten() for tensor in tensors]).numpy()
         for tensors in (module.parameters(), module.ema.ema_weights)
     )
-    # Unlike getrusage's, this peak is not inherited from the parent.
-    added = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 - meter.held
+    added = processes.peak_resident() - meter.held
     return {"weights": weights, "ema": ema, "times": np.array(meter.times[1:]), "added": added / 1e6}
 
 
 def apart(one: dict, other: dict, key: str = "weights") -> str:
-    return f"{np.abs(one[key] - other[key]).max():.1e}"
+    return f"{largest_difference(one[key], other[key]):.1e}"
 
 
-def row(*cells: object, head: bool = False) -> None:
-    print("\n" * head + "| " + " | ".join(map(str, cells)) + " |", flush=True)
-    if head:
-        row(*["---"] * len(cells))
-
-
-def errors(data: Path) -> None:
+def errors(data: Path) -> Iterator[list]:
     """Windows of 4 batches of 3 frames. An epoch ends on one of 3 + 2."""
     frames = solvent(data, 29)
-    row("Loss", "Accumulation", "Weights", "EMA", head=True)
     for loss in LOSSES:
         large = train(frames, 12, epochs=2, loss=loss)
         for name, settings in (
@@ -141,18 +126,21 @@ def errors(data: Path) -> None:
             ("The callback, `max_atoms` 50", {"max_atoms": 50}),
         ):
             found = train(frames, 3, 4, settings, epochs=2, loss=loss)
-            row(loss, name, apart(found, large), apart(found, large, "ema"))
+            yield [loss, name, apart(found, large), apart(found, large, "ema")]
 
 
-def fitting(data: Path) -> None:
+def fitting(data: Path) -> Iterator[list]:
     """Batches of 5 frames under the default settings. The two take turns, and like updates are paired."""
     frames, ratios = solvent(data, 50), []
     for turn in range(6):
         runs = {ours: train(frames, 5, settings={} if ours else None) for ours in (turn % 2, 1 - turn % 2)}
         ratios += list(runs[1]["times"] / runs[0]["times"])
-    row("Work", "Alone, ms", "Time", "Weights", head=True)
-    spread = "{:.2f} ({:.2f}-{:.2f})".format(*np.percentile(ratios, [50, 25, 75]))
-    row("A batch of 5 frames", f"{1000 * runs[0]['times'].mean():.0f}", spread, apart(*runs.values()))
+    yield [
+        "A batch of 5 frames",
+        f"{1000 * runs[0]['times'].mean():.0f}",
+        quartiles(ratios),
+        apart(*runs.values()),
+    ]
 
 
 def start() -> None:
@@ -167,8 +155,7 @@ def _alone(read, data: Path, count: int, model: str, settings: dict | None) -> d
     return train(frames, len(frames), settings=settings, epochs=3, model=model)
 
 
-def cutting(data: Path, works: list[tuple]) -> None:
-    row("Work", "Alone, MB", "Alone, s", "`max_atoms`", "Memory", "Time", "Weights", head=True)
+def cutting(data: Path, works: list[tuple]) -> Iterator[list]:
     for name, read, count, model, max_atoms in works:
         runs = []
         for settings in (None, {"max_atoms": max_atoms}):
@@ -177,14 +164,23 @@ def cutting(data: Path, works: list[tuple]) -> None:
         stock, ours = runs
         seconds = stock["times"].mean()
         versus = f"1/{stock['added'] / ours['added']:.1f}", f"{ours['times'].mean() / seconds:.2f}"
-        row(name, f"{stock['added']:.0f}", f"{seconds:.1f}", max_atoms, *versus, apart(ours, stock))
+        yield [name, f"{stock['added']:.0f}", f"{seconds:.1f}", max_atoms, *versus, apart(ours, stock)]
 
 
+def batch(data: Path) -> Iterator[list]:
+    return cutting(data, [("NequIP, 64 frames of solvent", solvent, 64, "NequIP", 200)])
+
+
+def frame(data: Path) -> Iterator[list]:
+    return cutting(data, [(f"{model}, a frame of 768 atoms", water, 4, model, 64) for model in MODELS])
+
+
+CUT = ["Work", "Alone, MB", "Alone, s", "`max_atoms`", "Memory", "Time", "Weights"]
 TABLES = {
-    "errors": errors,
-    "fitting": fitting,
-    "batch": lambda data: cutting(data, [("NequIP, 64 frames of solvent", solvent, 64, "NequIP", 200)]),
-    "frame": lambda data: cutting(data, [(f"{m}, a frame of 768 atoms", water, 4, m, 64) for m in MODELS]),
+    "errors": (["Loss", "Accumulation", "Weights", "EMA"], errors),
+    "fitting": (["Work", "Alone, ms", "Time", "Weights"], fitting),
+    "batch": (CUT, batch),
+    "frame": (CUT, frame),
 }
 
 
@@ -197,7 +193,8 @@ def main() -> None:
         parser.error(f"There is no table {unknown.pop()}.")
     start()
     for name in args.tables:
-        TABLES[name](args.data)
+        header, rows = TABLES[name]
+        table(name.title(), header, rows(args.data))
 
 
 if __name__ == "__main__":

@@ -7,18 +7,15 @@ import importlib.util
 import json
 import os
 import platform
-import socket
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from losses import PAIRS
+from harness import processes
+from harness.figures import quartiles, table
+from loops.losses import PAIRS
 from tqdm import tqdm
 
-HERE = Path(__file__).resolve().parent
 NAMES = {"torch": "PyTorch", "paddle": "Paddle"}
 TARGETS = {
     ("torch", 1): {"tiny": 1.05, "many": 1.00, "wide": 1.00},
@@ -29,53 +26,17 @@ TARGETS = {
 PEERS = ("floor", "Accelerate", "Fabric", "grad_clip", "accum, overlap")
 
 
-def launcher(framework: str, ranks: int) -> list[str]:
-    if ranks == 1:
-        return [sys.executable]
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    if framework == "torch":
-        start = f"torch.distributed.run --nnodes 1 --master_addr 127.0.0.1 --master_port {port}"
-    else:
-        start = f"paddle.distributed.launch --master 127.0.0.1:{port} --host 127.0.0.1"
-    return [sys.executable, "-m", *start.split(), "--nproc_per_node", str(ranks)]
-
-
 def measure(what: str, framework: str, ranks: int, options: list[str]) -> Any:
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    if what == "memory":
-        environment["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that what is freed leaves the resident set
-    with tempfile.TemporaryDirectory() as folder:
-        command = [*launcher(framework, ranks), str(HERE / "measure.py"), what, framework, *options]
-        done = subprocess.run(
-            command, cwd=folder, env=environment, capture_output=True, text=True, timeout=900
-        )
-        if done.returncode:
-            sys.exit(f"{' '.join(command)} failed:\n{(done.stdout + done.stderr)[-4000:]}")
-        return json.loads(Path(folder, "result.json").read_text())
+    # With this threshold, what is freed leaves the resident set.
+    variables = {"MALLOC_MMAP_THRESHOLD_": "65536"} if what == "memory" else {}
+    script = processes.BENCHMARKS / "loops" / "measure.py"
+    return processes.measured([script, what, framework, *options], ranks, framework, **variables)[0]
 
 
-def ratio(builds: list[dict[str, list[float]]], top: str, bottom: str) -> tuple[float, float, float]:
-    """The median of the paired ratios, and its quartiles."""
+def ratios(builds: list[dict[str, list[float]]], top: str, bottom: str) -> Any:
+    """The paired ratios of two contenders' times, from every build that has both."""
     pairs = [np.divide(times[top], times[bottom]) for times in builds if top in times and bottom in times]
-    middle, low, high = np.percentile(np.concatenate(pairs), [50, 25, 75])
-    return middle, low, high
-
-
-def spread(figures: tuple[float, float, float]) -> str:
-    return "{:.2f} ({:.2f}-{:.2f})".format(*figures)
-
-
-def paired(top: Any, bottom: Any) -> str:
-    return spread(ratio([{"top": top, "bottom": bottom}], "top", "bottom"))
-
-
-def table(title: str, header: list[str], rows: list[list[str]]) -> None:
-    if rows:
-        print(f"\n{title}\n")
-        for row in (header, ["---"] * len(header), *rows):
-            print("| " + " | ".join(row) + " |")
+    return np.concatenate(pairs)
 
 
 def report(results: list[dict[str, Any]]) -> None:
@@ -90,31 +51,45 @@ def report(results: list[dict[str, Any]]) -> None:
         name = f"{NAMES[framework]}, {ranks} rank{'s' * (ranks > 1)}"
         if entry["what"] == "speed":
             for shape, times in result["times"].items():
-                figures, target = ratio(times, "accum", "by hand"), TARGETS[framework, ranks][shape]
-                verdict = f"{target:.2f} {'met' if round(figures[0], 2) <= target else 'MISSED'}"
-                noise = spread(ratio(times, "accum, noise_scale", "accum"))
+                figures, target = ratios(times, "accum", "by hand"), TARGETS[framework, ranks][shape]
+                verdict = f"{target:.2f} {'met' if round(np.median(figures), 2) <= target else 'MISSED'}"
+                noise = quartiles(ratios(times, "accum, noise_scale", "accum"))
                 by_hand = np.median([build["by hand"] for build in times])
-                rows["speed"].append([name, shape, f"{by_hand * 1e3:.2f}", spread(figures), verdict, noise])
+                rows["speed"].append(
+                    [name, shape, f"{by_hand * 1e3:.2f}", quartiles(figures), verdict, noise]
+                )
                 phases = list(result["profile"][shape])
                 rows["profile"].append(
                     [name, shape, *(f"{s:.0%}" for s in result["profile"][shape].values())]
                 )
                 rows["peers"].append(
-                    [name, shape, *(spread(ratio(times, "accum", p)) if p in times[0] else "" for p in PEERS)]
+                    [
+                        name,
+                        shape,
+                        *(quartiles(ratios(times, "accum", p)) if p in times[0] else "" for p in PEERS),
+                    ]
                 )
             if "host synchronisations" in result:
                 rows["syncs"].append([name, *map(str, result["host synchronisations"].values())])
         elif entry["what"] == "paths":
             shapes = list(result)
             for path in list(result[shapes[0]][0])[1:]:
-                rows["paths"].append([name, path, *(spread(ratio(result[s], path, "accum")) for s in shapes)])
+                rows["paths"].append(
+                    [name, path, *(quartiles(ratios(result[s], path, "accum")) for s in shapes)]
+                )
         elif entry["what"] == "losses":
-            rows["losses"].append([name, *(spread(ratio([result], *pair)) for pair in PAIRS.values())])
+            rows["losses"].append([name, *(quartiles(ratios([result], *pair)) for pair in PAIRS.values())])
         else:
             scales = list(result)
             timed = entry["what"] == "scaling"
             rows[entry["what"]].append(
-                [name, *(f"{ratio([result], s, 'base')[0] if timed else result[s]:.1f}" for s in scales)]
+                [
+                    name,
+                    *(
+                        f"{np.median(ratios([result], s, 'base')) if timed else result[s]:.1f}"
+                        for s in scales
+                    ),
+                ]
             )
     header = ["", "model", "by hand (ms)", "accum / by hand", "target", "noise_scale on / off"]
     table("Time a window: median of paired ratios (quartiles)", header, rows["speed"])

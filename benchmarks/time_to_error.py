@@ -14,14 +14,14 @@ import argparse
 import json
 import multiprocessing
 import os
-import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from run import table
-from timed_training import MODELS, WARM_UP, Recipe, Run, systems, train
+from harness import processes
+from harness.figures import extremes, table
+from harness.timed_training import MODELS, WARM_UP, Recipe, Run, systems, train
 
 SECONDS = {"solvent": 30, "lithium": 15, "water": 30}
 SEEDS, SHARES, FRAMES = (1, 2, 3), (0.5, 1.0), (1, 2, 4)
@@ -103,18 +103,14 @@ def time_ratios(curves: dict[str, Any]) -> Any:
     return np.exp(later - higher * longer / lower)
 
 
-def _spread(values: Any, digits: int) -> str:
-    return f"{np.median(values):.{digits}f} ({min(values):.{digits}f}-{max(values):.{digits}f})"
-
-
 def report(outcomes: dict[str, Outcome]) -> None:
     rows = []
     for name, (_, best, curves, *_) in outcomes.items():
         rows.append([name])
         for program, points in curves.items():
             seconds, errors = points[:, -1].T
-            rows[-1] += [str(best[program]), f"{_spread(errors, 0)} in {np.median(seconds):.0f} s"]
-        rows[-1].append(_spread(time_ratios(curves), 2))
+            rows[-1] += [str(best[program]), f"{extremes(errors, 0)} in {np.median(seconds):.0f} s"]
+        rows[-1].append(extremes(time_ratios(curves), 2))
     header = ["Data and model", "`dp`'s best", "Error", "accum's best", "Error", "Time to `dp`'s error"]
     table("Force RMSE in meV/Å: the median of the seeds, and their range", header, rows)
     rows = [
@@ -166,10 +162,9 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time")
     parser.add_argument("--record", type=Path, default=Path("runs/time_to_error.jsonl"))
     flags = parser.parse_args()
-    threads = ("OMP_NUM_THREADS", "DP_INTRA_OP_PARALLELISM_THREADS", "DP_INTER_OP_PARALLELISM_THREADS")
-    os.environ.update(dict.fromkeys(threads, "1"), DEVICE=flags.device, PYTHONWARNINGS="ignore")
-    with tempfile.TemporaryDirectory() as scratch:
-        runner = Runner(flags, Path(scratch))
+    os.environ.update(processes.ONE_THREAD, DEVICE=flags.device, PYTHONWARNINGS="ignore")
+    with processes.scratch() as scratch:
+        runner = Runner(flags, scratch)
         outcomes = {
             f"{data.title()}, {model}": measure(runner, data, model, flags.length * SECONDS[data])
             for data in flags.only

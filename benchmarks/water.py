@@ -11,15 +11,14 @@ import argparse
 import importlib
 import itertools
 import json
-import os
-import resource
-import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from harness import processes
+from harness.figures import table
 from tqdm import tqdm
 
 BATCH, UPDATES, VALIDATION_FRAMES = 8, 256, 8
@@ -107,9 +106,9 @@ def train(name: str, data: Path) -> None:
     fixed = itertools.cycle(range(0, 10 * VALIDATION_FRAMES, 10))
     trainer.validation_data = in_order(backend, trainer.validation_dataloader, fixed, 1)
     if wrapped:
-        accum.deepmd.wrap(trainer, acc_freq=BATCH, noise_scale=True, data_order="stock")
+        accum.deepmd.wrap(trainer, acc_freq=BATCH, noise_scale=True, data_order="stock", pack=False)
     trainer.run()
-    Path("peak.json").write_text(json.dumps(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6))
+    Path("peak.json").write_text(json.dumps(processes.peak_resident() / 1e6))
 
 
 def folder_of(name: str) -> str:
@@ -122,11 +121,7 @@ def report(out: Path, picture: Path) -> None:
     figure = Figure(figsize=(11, 3.4), layout="constrained")
     force, energy, rate = figure.subplots(1, 3)
     styles = [{"color": "0.75", "lw": 6}, {"color": "C0"}, {"color": "C2", "ls": "", "marker": "o", "ms": 4}]
-    print(
-        "| Run | Force RMSE (eV/Å) | Energy RMSE (eV/atom) | Final rate | Peak memory (MB) |\n"
-        + "| --- " * 5
-        + "|"
-    )
+    results = []
     for (name, (_, batch_size, _)), style in zip(RUNS.items(), [*styles, {"color": "C3"}], strict=True):
         rows = np.genfromtxt(out / folder_of(name) / "lcurve.out", names=True)
         frames = rows["step"] * batch_size
@@ -134,8 +129,11 @@ def report(out: Path, picture: Path) -> None:
         energy.semilogy(frames, rows["rmse_e_val"], **style)
         rate.semilogy(frames, rows["lr"], **style)
         peak, last = json.loads((out / folder_of(name) / "peak.json").read_text()), rows[-1]
-        errors = f"{last['rmse_f_val']:.3f} | {last['rmse_e_val']:.2e}"
-        print(f"| {name} | {errors} | {last['lr']:.1e} | {peak:.0f} |")
+        errors = f"{last['rmse_f_val']:.3f}", f"{last['rmse_e_val']:.2e}"
+        results.append([name, *errors, f"{last['lr']:.1e}", f"{peak:.0f}"])
+    table(
+        None, ["Run", "Force RMSE (eV/Å)", "Energy RMSE (eV/atom)", "Final rate", "Peak memory (MB)"], results
+    )
     force.set(xlabel="frames seen", title="Validation force RMSE (eV/Å)")
     energy.set(xlabel="frames seen", title="Validation energy RMSE (eV/atom)")
     rate.set(xlabel="frames seen", title="Learning rate")
@@ -160,9 +158,7 @@ def main() -> None:
         folder.mkdir(parents=True, exist_ok=True)
         if not (folder / ("start.pd" if name == "start" else "peak.json")).exists():
             command = [sys.executable, str(Path(__file__).resolve()), str(data), "--one", name]
-            with (folder / "log.txt").open("w") as log:
-                environment = {**os.environ, "OMP_NUM_THREADS": "1"}
-                subprocess.run(command, cwd=folder, env=environment, stdout=log, stderr=log, check=True)
+            processes.run(command, folder, limit=7200)
     report(out, out / "water.png")
 
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from contenders import ACC_FREQ, Window
 
 import accum
+from loops.contenders import ACC_FREQ, Window
 
 WIDTH, DEPTH, FRAMES, ATOMS = 128, 4, 8, 64
 PAIRS = {

@@ -1,24 +1,19 @@
-"""One measurement, in one process or on each rank of a launch. `run.py` starts it, and it writes JSON."""
+"""One measurement of run.py's, in one process or on each rank of a launch."""
 
 from __future__ import annotations
 
 import argparse
-import ctypes
 import functools
 import gc
-import json
-import re
 import time
 import warnings
-from pathlib import Path
 from typing import Any
 
-import losses
-import numpy as np
-import paths
-from contenders import ACC_FREQ, SHAPES, SUITES, Window
+from harness import figures, processes
 
 import accum
+from loops import losses, paths
+from loops.contenders import ACC_FREQ, SHAPES, SUITES, Window
 
 # Rounds for each build, and windows in each contender's turn.
 EFFORT = {
@@ -45,21 +40,18 @@ SCALES = {
 
 
 def interleave(suite: Any, windows: dict[str, Window], rounds: int, turn: int) -> dict[str, list[float]]:
-    """Seconds a window, for each contender in each round. The order is shuffled, alike on all ranks."""
+    """Seconds a window, for each contender in each round."""
     times: dict[str, list[float]] = {name: [] for name in windows}
-    rng = np.random.default_rng(0)
-    for round_ in range(-1, rounds):
-        for name in rng.permutation(list(windows)):
-            if suite.ranks > 1:
-                suite.dist.barrier()
-            suite.synchronize()
-            start = time.perf_counter()
-            for _ in range(turn):
-                windows[name]()
-            suite.synchronize()
-            if round_ >= 0:
-                times[name].append((time.perf_counter() - start) / turn)
-    return times
+    for name in figures.turns(windows, 1 + rounds):
+        if suite.ranks > 1:
+            suite.dist.barrier()
+        suite.synchronize()
+        start = time.perf_counter()
+        for _ in range(turn):
+            windows[name]()
+        suite.synchronize()
+        times[name].append((time.perf_counter() - start) / turn)
+    return {name: seconds[1:] for name, seconds in times.items()}  # the first round warms up
 
 
 def profile(window: Any, count: int) -> dict[str, float]:
@@ -133,10 +125,6 @@ def scaling(suite: Any, effort: float) -> dict[str, list[float]]:
     return interleave(suite, windows, max(2, round(5 * effort)), 1)
 
 
-def _resident(field: str) -> int:
-    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
-
-
 def memory(suite: Any) -> dict[str, float]:
     """The peak of resident memory, in gradients, for a model with its Adam state: 4 with no overhead."""
     result, keep = {}, [suite.with_accum(*SHAPES["tiny"])]
@@ -150,12 +138,11 @@ def memory(suite: Any) -> dict[str, float]:
     )
     for name, (depth, width, acc_freq) in SCALES.items():
         gc.collect()
-        ctypes.CDLL(None).malloc_trim(0)
-        before = _resident("VmRSS")
+        before = processes.resident(trim=True)
         keep.append(suite.with_accum(depth, width, acc_freq, group=world))
-        Path("/proc/self/clear_refs").write_text("5")
+        processes.reset_peak()
         keep[-1]()
-        result[name] = (_resident("VmHWM") - before) / (4 * depth * width * (width + 1))
+        result[name] = (processes.peak_resident() - before) / (4 * depth * width * (width + 1))
     return result
 
 
@@ -181,8 +168,7 @@ def main() -> None:
         suite.dist.barrier()
         if flags.framework == "torch":
             suite.dist.destroy_process_group()
-    if suite.rank == 0:
-        Path("result.json").write_text(json.dumps(result))
+    processes.hand_back(result, suite.rank)
 
 
 if __name__ == "__main__":

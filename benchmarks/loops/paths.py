@@ -6,7 +6,7 @@ import importlib
 from types import SimpleNamespace
 from typing import Any
 
-from contenders import Window
+from loops.contenders import Window
 
 
 def _swapping(window: Window, modules: list[str], name: str, value: Any) -> Window:

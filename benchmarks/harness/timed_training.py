@@ -5,15 +5,12 @@ from __future__ import annotations
 import json
 import multiprocessing
 import os
-import runpy
-import sys
-import tempfile
-import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import psutil
+
+from . import inputs, processes
 
 # The elements, the cutoff and the most neighbours within it, and the same for DPA-3's angles.
 SETS = {
@@ -48,8 +45,7 @@ class Run(NamedTuple):
 def systems(source: Path, scratch: Path, data: str, part: str) -> list[str]:
     if data == "water":
         return [str(source / "water" / f"data_{n}") for n in ((0, 1, 2) if part == "train" else (3,))]
-    if not (folder := scratch / data / part).exists():
-        runpy.run_path(str(source / "to_deepmd.py"))["convert"](source / data / f"{part}.xyz", folder)
+    folder = inputs.converted(source, data, part, scratch / data / part)
     return sorted(map(str, folder.iterdir()))
 
 
@@ -91,23 +87,15 @@ def input_of(run: Run, training_systems: list[str]) -> dict[str, Any]:
     }
 
 
-def _now() -> float:
-    """On a GPU the clock. On the CPU, the CPU time of this process and its readers."""
-    if os.environ["DEVICE"] == "cuda":
-        sys.modules["torch"].cuda.synchronize()
-        return time.perf_counter()
-    return sum(sum(each.cpu_times()[:4]) for each in (psutil.Process(), *psutil.Process().children()))
-
-
 def _errors(validation: list[str]) -> list[float]:
     """The force RMSE of the even frames, and of the odd ones, in meV/Å."""
     from deepmd.infer import DeepPot
 
     model, misses = DeepPot("model.ckpt.pt", no_jit=True), []
     for system in map(Path, validation):
-        arrays = {path.stem: np.load(path) for path in system.glob("set.000/*.npy")}
+        arrays = inputs.read_system(system)
         names = (system / "type_map.raw").read_text().split()
-        types = [model.get_type_map().index(names[int(t)]) for t in (system / "type.raw").read_text().split()]
+        types = [model.get_type_map().index(names[t]) for t in arrays["types"]]
         for at in range(0, len(arrays["coord"]), 5 if len(types) > 100 else 1):  # water's are many, and alike
             box = arrays["box"][at][None] if "box" in arrays else None
             misses.append(model.eval(arrays["coord"][at][None], box, types)[1].ravel() - arrays["force"][at])
@@ -130,10 +118,10 @@ def train(run: Run, training: list[str], validation: list[str]) -> dict[str, Any
     def stepped(*_: object) -> None:
         done.append(None)
         if len(done) in (WARM_UP, run.updates):
-            stamps.append(_now())
+            stamps.append(processes.clock(os.environ["DEVICE"], processes.cpu_seconds_with_children))
 
     register_optimizer_step_post_hook(stepped)
-    with tempfile.TemporaryDirectory() as folder:
+    with processes.scratch() as folder:
         os.chdir(folder)
         Path("input.json").write_text(json.dumps(input_of(run, training)))
         main = accum.cli.main if run.recipe.program == "accum" else deepmd.main.main

@@ -1,0 +1,1 @@
+"""The training loops that run.py compares, and the process that measures them."""
