@@ -3,6 +3,7 @@ BIN := .venv/bin
 DEVICE ?= cuda
 DATA ?= ../shared/data
 GPU_PYTHON ?= $(firstword $(wildcard .venv-lightning/bin/python $(BIN)/python) $(PYTHON))
+CARRIED ?= $(if $(wildcard .venv/.installed),,$(wildcard build/carry/*.tar.xz))
 SITE := import site; print(site.getsitepackages()[0])
 
 .PHONY: setup demo quick test test-torch test-oldest test-paddle test-mace test-lightning test-deepmd31 lint bench gpu-check gpu-carry
@@ -46,14 +47,15 @@ bench: setup .venv-mace/.installed .venv-lightning/.installed
 	.venv-lightning/bin/python benchmarks/nequip_error.py $(DATA)
 	$(BIN)/python benchmarks/time_to_error.py $(DATA)
 	$(if $(AGAINST),$(BIN)/python benchmarks/against.py --against $(AGAINST) --count)
+	$(BIN)/python benchmarks/kernels.py
 
-# Needs only PyTorch, NumPy, psutil and dargs. For a machine without a network, `make gpu-carry`
-# puts the pure-Python packages into build/carry, to be copied there with the checkout.
+# For a machine with only Python 3.12 and PyTorch 2.11, `make gpu-carry` packs the rest into build/carry, to be
+# copied there with the checkout. PARTS chooses among engine, se_e2_a, dpa3, mace and nequip.
 gpu-check:
-	PYTHONPATH=.:tests:build/carry $(GPU_PYTHON) tests/gpu/check.py --device $(DEVICE)
+	$(GPU_PYTHON) tests/gpu/check.py --device $(DEVICE) $(if $(CARRIED),--carried) $(PARTS)
 
 gpu-carry:
-	$(PYTHON) -m pip install -q --upgrade --no-deps --target build/carry -r requirements/carry.txt
+	$(PYTHON) tests/gpu/carry.py
 
 define install
 	$(PYTHON) -m venv $(@D)

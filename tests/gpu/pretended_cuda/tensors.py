@@ -39,15 +39,15 @@ def running(on_host):
 
 
 def _tensors_in(*values):
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple):
-            found += _tensors_in(*value)
-        elif isinstance(value, dict):
-            found += _tensors_in(*value.values())
-    return found
+    return list(_walk(values))
+
+
+def _walk(value):
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _walk(part)
 
 
 def _storage(tensor):
@@ -180,7 +180,7 @@ _READS |= {Tensor.__format__, Tensor.__repr__, Tensor.__contains__, torch.is_non
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray}
 _AUTOGRAD = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 _MAY_MIX = {Tensor.data.__set__, torch._has_compatible_shallow_copy_type, torch._foreach_copy_}
-_MAY_MIX |= {Tensor.__deepcopy__, Tensor.view_as, Tensor.expand_as, Tensor.reshape_as, *_AUTOGRAD}
+_MAY_MIX |= {Tensor.view_as, Tensor.expand_as, Tensor.reshape_as, *_AUTOGRAD}
 
 
 def _check_devices(function, args, given):
@@ -221,7 +221,7 @@ class Calls(TorchFunctionMode):
             return _ANSWERS[function][_on_host(args[0])]
         if function.__name__ == "__get__":  # a property, such as `shape` or `grad`
             return function(*args)
-        given = _tensors_in(args, kwargs)
+        given = args[:1] if function is Tensor.__deepcopy__ else _tensors_in(args, kwargs)
         sides = set(map(_on_host, given))
         if len(sides) == 2 and function not in _MAY_MIX:
             _check_devices(function, args, given)

@@ -1,4 +1,4 @@
-"""The checks of `make gpu-check`. Each takes a device, and returns what it measured or raises."""
+"""The engine's part of `make gpu-check`. Each check takes a device, and returns its figures or raises."""
 
 import contextlib
 import copy
