@@ -21,6 +21,7 @@ from .sizing import Sizer, too_large
 
 T = TypeVar("T")
 Paused = Callable[[], AbstractContextManager[Any]]
+_BETWEEN_LAYERS = 0.1  # about the share of a frame's memory that stays when all its layers are recomputed
 
 
 class Runner(Generic[B]):
@@ -80,21 +81,27 @@ class Runner(Generic[B]):
 
     @contextmanager
     def running(self, batch: B, size: float, frame: int | None = None) -> Iterator[None]:
-        """Around the forward half of a pass of that `size`. `frame` is given if it is the pass's only one."""
+        """Around the forward half of a pass of that `size`. `frame` is given if it is the pass's only one.
+
+        If that frame does not fit, its layers run in pieces. As many atoms as there is room for keep their
+        inner tensors, and only the rest are computed again in the backward pass.
+        """
         potential, limit = self.potential, self.executor.limit
         if frame is None:
             self.executor.starting(size)
             yield
             return
         atoms = at_a_time = int(potential.counts(batch).atoms[frame])
-        layers = potential.layers(batch)
+        layers, kept = potential.layers(batch), 0.0
         if size > limit.fits:
             at_a_time = max(math.floor(limit.best * atoms / size), 1) if layers else atoms
+            kept = max((limit.estimate - limit.best) / size - _BETWEEN_LAYERS, 0) if limit.auto else 0.0
             self._tell_of_a_cut(atoms, f"runs its layers on {at_a_time} at a time" if layers else "")
-        is_least = at_a_time == 1 or not (layers or potential.is_local(batch))
-        message = too_large(potential, batch, frame, at_a_time < atoms) if is_least else ""
-        self.executor.starting(size * at_a_time / atoms, message, whole=at_a_time == atoms)
-        with cutting(layers if at_a_time < atoms else (), at_a_time):
+        is_cut = at_a_time < atoms
+        is_least = (at_a_time == 1 and not kept) or not (layers or potential.is_local(batch))
+        message = too_large(potential, batch, frame, is_cut) if is_least else ""
+        self.executor.starting(size * (at_a_time / atoms + kept) if is_cut else size, message, whole=not is_cut)
+        with cutting(layers if is_cut else (), at_a_time, kept):
             yield
 
     def _tell_of_a_cut(self, atoms: int, how: str) -> None:
