@@ -42,6 +42,6 @@ def __dir__() -> list[str]:
 def __getattr__(name: str) -> object:
     if name in _HOMES:
         return globals().setdefault(name, getattr(_import_module(f"accum.{_HOMES[name]}"), name))
-    if name in ("deepmd", "lightning"):
+    if name in ("ase", "deepmd", "lightning"):
         return _import_module(f"accum.{name}")
     raise AttributeError(f"module 'accum' has no attribute {name!r}")

@@ -274,9 +274,12 @@ class Accumulator:
 
     def _admit_pieces(self, step: MicroStep, weight: Any, call: str) -> Weights:
         weights = self._admit(step, weight, "mean")
+        self._refuse_if_sharded(call)
+        return weights
+
+    def _refuse_if_sharded(self, call: str) -> None:
         if self._backend.model.sharded:
             raise UsageError(f"FSDP2 needs the same passes on every rank, so it cannot run {call}. Use DDP.")
-        return weights
 
     def _backward_pieces(self, step: MicroStep, forward: Any, parts: Any, loss: Any, weight: Any) -> Any:
         weights = self._admit_pieces(step, weight, "backward_pieces()")
@@ -290,18 +293,22 @@ class Accumulator:
         return self._run_pieces(step, forward, parts, loss, weights)
 
     def _backward_split(self, step: MicroStep, forward: Any, sizes: Any, loss: Any, weight: Any) -> Any:
-        backend, weights = self._backend, self._admit_pieces(step, weight, "backward_split()")
+        weights = self._admit_pieces(step, weight, "backward_split()")
         if not (callable(forward) and callable(loss)):
             raise UsageError(
                 "backward_split() takes a function of a slice of the items, their sizes, and a function of "
                 "the joined outputs, such as (lambda at: model(x[at]), [1] * len(x), lambda out: f(out, y))."
             )
-        if (executor := self._executors.get(key := _identity(forward))) is None:
-            executor = self._executors[key] = Executor(backend.device, self._max_size, "max_size")
-        split = splitting.Split(backend, executor, forward, splitting.checked(sizes))
+        split = self._split(forward, sizes, training=True)
         self._follow_parameters()
         split.size_up(self.paused)
         return split.run(lambda parts: self._run_pieces(step, split.forward, parts, loss, weights))
+
+    def _split(self, forward: Any, sizes: Any, training: bool) -> splitting.Split:
+        """Each function has a limit of its own, and another for passes that do not train."""
+        if (executor := self._executors.get(key := (_identity(forward), training))) is None:
+            executor = self._executors[key] = Executor(self._backend.device, self._max_size, "max_size")
+        return splitting.Split(self._backend, executor, forward, splitting.checked(sizes))
 
     def _run_pieces(
         self, step: MicroStep, forward: Any, parts: list[Any], loss: Any, weights: Weights
@@ -525,6 +532,23 @@ class Accumulator:
                 yield
             finally:
                 self._lifecycle.resume()
+
+    def forward_split(self, forward: Callable[[slice], Any], sizes: Any) -> Any:
+        """What `forward` gives for all the items, joined along axis 0 and detached, from passes that fit.
+
+        `forward` and `sizes` are as in `backward_split`. `forward` may take derivatives, as for forces. The
+        open window is untouched.
+        """
+        self._lifecycle.check("paused", "forward_split()")
+        self._refuse_if_sharded("forward_split()")
+        if not callable(forward):
+            raise UsageError(
+                "forward_split() takes a function of a slice of the items, and their sizes, such as "
+                "(lambda at: model(x[at]), [1] * len(x))."
+            )
+        split = self._split(forward, sizes, training=False)
+        with self.paused():
+            return split.predict(self._warn_of_batch_norm)
 
     def discard(self) -> None:
         """Drop this rank's open window, and take its micro-steps off the count."""

@@ -1,4 +1,4 @@
-"""`accum`: `dp`'s command line with exact accumulation, two commands of its own, and MACE's."""
+"""`accum`: `dp`'s command line and MACE's, with exact accumulation and within a budget of memory."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ import importlib.util
 import sys
 
 from . import AccumError, ConfigError, __version__
+from .plan import memory
 from .runs import launcher
 
 HELP = """\
 usage: accum (--pt | --pd | --pt-expt) COMMAND ...
-       accum mace ARGS...
+       accum (mace | mace-eval) ARGS...
 
 DeePMD-kit's dp and MACE's mace_run_train, with gradient accumulation that equals the large batch.
 
@@ -21,13 +22,22 @@ commands:
   plot RUN...    draw the errors and the accumulation log of some runs into one PNG
   mace ARGS...   train as mace_run_train does, with more flags: --max_atoms, --acc_freq,
                  --global_batch_size, --resume and --verify
-  freeze, test, compress, ...
+  test, model-devi, change-bias, eval-desc, neighbor-stat
+                 as dp does, in the memory that there is; each takes dp's flags and --max_atoms
+  mace-eval ARGS...
+                 as mace_eval_configs does, likewise
+  freeze, compress, ...
                  passed on to dp
 
 options:
   -h, --help     show this message; after a command, that command's flags
   --version      show the version
+
+environment:
+  ACCUM_MAX_MEMORY
+                 the most memory that one rank may hold, such as 1300M or 20G
 """
+_INFERENCE = ("test", "model-devi", "change-bias", "eval-desc", "neighbor-stat")
 
 
 def _command(argv: list[str]) -> int | None:
@@ -43,13 +53,18 @@ def _dispatch(argv: list[str]) -> int:
     if at is None:
         print(f"accum {__version__}\n" if "--version" in argv else HELP, end="")
         return 0 if {"-h", "--help", "--version"}.intersection(argv) else 2
+    memory.check_budget(0, "memory")  # what the process holds is checked once its device is known
     if argv[at] in ("mace", "train", "verify"):
         launcher.follow()
+    if argv[at] in ("mace", "mace-eval") and at:
+        raise ConfigError(
+            f"{argv[0]} stands before `{argv[at]}`. Put MACE's flags after it: accum {argv[at]} ARGS..."
+        )
+    if argv[at] == "mace-eval":
+        from .mace import eval_command
+
+        return eval_command.main(argv[1:])
     if argv[at] == "mace":
-        if at:
-            raise ConfigError(
-                f"{argv[0]} stands before `mace`. Put MACE's flags after it: accum mace ARGS..."
-            )
         from .mace import command as mace
 
         return mace.main(argv[1:])
@@ -71,6 +86,10 @@ def _dispatch(argv: list[str]) -> int:
 
         command = commands.train if argv[at] == "train" else commands.verify
         return command([*argv[:at], "train", *argv[at + 1 :]])
+    if argv[at] in _INFERENCE:
+        from .deepmd.inference import commands as inference
+
+        return inference.main(argv[at], argv)
     from deepmd.main import main as dp
 
     dp(argv)

@@ -60,7 +60,8 @@ def arguments() -> list[Argument]:
             "`auto` skips with a loss scaler and raises without."),
         key("max_size", [int, float, str, type(None)], "auto", lambda v: v == "auto" or _is_positive(v),
             'a finite number > 0, "auto", or None for no limit',
-            "The most that the sizes of one pass of `backward_split` add up to. `auto` is what fits."),
+            "The most that the sizes of one pass of `backward_split` or `forward_split` add up to. "
+            "`auto` is what fits."),
         key("overlap", bool, False, lambda _: True, flag,
             "Let DDP's reducer and its hooks run during the closing backward."),
         key("noise_scale", bool, False, lambda _: True, flag,

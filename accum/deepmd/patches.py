@@ -65,7 +65,7 @@ MAIN = _each(f"{_MAIN}:main", "args", "It opens the log, so the run's folder mus
 
 # Commands.
 
-MAIN_PARSER = _one("deepmd.main:main_parser", "", "`accum train` adds the flag --resume.")
+MAIN_PARSER = _one("deepmd.main:main_parser", "", "accum adds the flags --resume and --max_atoms.")
 LOGGING = _one("deepmd.loggers.loggers:logging", None, "It would empty the file of --log-path at each start.")
 _INPUT_READERS = {
     "pt": _MAIN.format("pt"),
@@ -240,6 +240,39 @@ CHECKPOINTS_KEPT = _one(
 _STORE = "deepmd.dpmodel.train.checkpoint:CheckpointStore"
 PRUNE = _one(f"{_STORE}.prune", "current", "It must wait until the link has moved.", _since_3_2("pt"))
 PUBLISH = _one(f"{_STORE}.publish", "path", "The link must move atomically.", ["pt_expt"])
+
+# Running a trained model.
+
+_IN_PASSES = "The model runs in passes that fit."
+PARSE_ARGS = _one("deepmd.main:parse_args", "args", "accum has parsed the flags already, with its own.")
+LOAD_MODEL = {
+    command: _one(f"deepmd.{target}", None, "What it loads is given accum's hook.")
+    for command, target in (
+        ("test", "entrypoints.test:DeepEval"),
+        ("eval-desc", "entrypoints.eval_desc:DeepEval"),
+        ("model-devi", "infer.model_devi:DeepPot"),
+    )
+}
+EVAL_FUNC = _one("<evaluator>._eval_func", "inner_func numb_test natoms", _IN_PASSES)
+EVAL_DESCRIPTOR = _one("<evaluator>.eval_descriptor", "coords cells atom_types ...", _IN_PASSES)
+EVALUATED = _one("<evaluator>.dp", None, "A rebuilt model stands in for one in TorchScript.", ["pt", "pd"])
+for _backends, _name, _parameters in (
+    (_ALL, "_eval_model", "coords cells atom_types fparam aparam request_defs ..."),
+    (_ALL, "_get_output_shape", "odef nframes natoms"),
+    (["pt"], "model_def_script", None),
+    (["pd"], "static_model", None),
+    (["pt_expt"], "_dpmodel", None),
+    (["pt_expt"], "metadata", None),
+):
+    _one(f"<evaluator>.{_name}", _parameters, "accum's hook uses it.", _backends)
+COMMON_LOWER = _one("<model>.forward_common_lower", None, "A compressed model runs its own.", ["pt"])
+DESCRIPTOR_FORWARD = _one("<descriptor>.forward", None, "Its result is what `eval-desc` writes.")
+VALIDATOR_PREDICT = _one(
+    f"{_VALIDATOR}._predict_outputs",
+    "coord atom_types box fparam aparam spin include_virial natoms nframes",
+    _IN_PASSES,
+    _since_3_2(*_TORCH),
+)
 
 # The trainer's attributes that accum only reads or calls.
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -58,10 +58,21 @@ class _InPieces:
 
 
 class Evaluator:
-    """With `ranks`, every rank is given the same batches, runs a part of each, and gets all the outputs."""
+    """With `ranks`, every rank is given the same batches, runs a part of each, and gets all the outputs.
 
-    def __init__(self, max_atoms: int | str | None, readers: int, ranks: Ranks | None = None) -> None:
+    `wanted` names the model's outputs that are kept.
+    """
+
+    def __init__(
+        self,
+        max_atoms: int | str | None,
+        readers: int,
+        ranks: Ranks | None = None,
+        wanted: Sequence[str] = _REPORTED,
+        say: Callable[[str], object] = logging.info,
+    ) -> None:
         self._max_atoms, self._readers, self._ranks = max_atoms, readers, ranks
+        self._wanted, self._say = wanted, say
         self._potential: MacePotential | None = None
 
     def run(self, stock: Callable[..., Any], *args: Any, **named: Any) -> Any:
@@ -70,13 +81,13 @@ class Evaluator:
         name = "model" if "model" in given else "foundation_model"
         model = bare(given[name])
         if self._potential is None or self._potential.model is not model:
-            self._potential = MacePotential(model, {}, _REPORTED)
+            self._potential = MacePotential(model, {}, self._wanted)
             self._runner = Runner(
                 self._potential,
                 self._max_atoms,
                 setting="--max_atoms",
                 readers=self._readers,
-                say=logging.info,
+                say=self._say,
                 announces=True,
             )
         with remembering_batches():

@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 
 from .. import ConfigError
+from ..runs.flags import count, max_atoms
 
 _FILES = ("train_file", "valid_file", "test_file", "statistics_file", "pt_valid_file")
 
@@ -60,21 +61,21 @@ def add_to(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     group = parser.add_argument_group("accum")
     group.add_argument(
         "--max_atoms",
-        type=_max_atoms,
+        type=max_atoms,
         metavar="N|auto|none",
         help="hold the inner tensors of at most N atoms at a time, cutting a batch or a frame to do so; "
         "auto, the default, measures what fits",
     )
     group.add_argument(
         "--acc_freq",
-        type=_count,
+        type=count,
         default=1,
         metavar="K",
         help="train as with K times the --batch_size, in the memory of one --batch_size",
     )
     group.add_argument(
         "--global_batch_size",
-        type=_count,
+        type=count,
         metavar="N",
         help="frames an update over all ranks, in place of --batch_size and --acc_freq; the weights are the "
         "same on any number of ranks",
@@ -90,14 +91,3 @@ def add_to(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         help="check one update's passes against MACE's own, and write nothing",
     )
     return parser
-
-
-def _max_atoms(text: str) -> int | str:
-    word = text.lower()
-    return word if word in ("auto", "none") else _count(text, "an integer >= 1, auto or none")
-
-
-def _count(text: str, must: str = "an integer >= 1") -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"it is {text!r}, but it must be {must}")
-    return int(text)

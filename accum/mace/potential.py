@@ -16,6 +16,8 @@ from .layers import layers_of
 
 # What MACE's losses and metrics read from the model.
 PREDICTIONS = ("energy", "forces", "virials", "stress", "dipole", "polarizability", "magforces")
+# What a model with latent Ewald sums reports for each atom.
+LATENT = tuple(f"latent_{name}" for name in ("charges", "dipoles", "kappas", "alphas", "quads"))
 _OF_EDGES = ("shifts", "unit_shifts")
 
 
@@ -63,7 +65,7 @@ class MacePotential(Potential[MaceBatch]):
     `forward` is called in its place, if that is given.
     """
 
-    per_atom = frozenset({"forces", "magforces", "charges"})
+    per_atom = frozenset({"forces", "magforces", "charges", "node_energy", "node_feats", "BEC", *LATENT})
 
     def __init__(
         self,

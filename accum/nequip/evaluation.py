@@ -15,7 +15,7 @@ from .potential import NequipPotential, fields_read_by
 log = logging.getLogger("accum")
 
 
-class _Evaluated(NequipPotential):
+class EvaluatedPotential(NequipPotential):
     def predict(self, batch: NequipBatch) -> Outputs:
         """A batch that runs whole keeps all that the model returns."""
         return self._forward(batch.data.copy()) if batch.is_whole else super().predict(batch)
@@ -26,7 +26,7 @@ class Evaluation:
         read = fields_read_by([*module.val_metrics, *module.test_metrics])
         if read is not None:  # NequIP's writers of XYZ files name further fields
             read |= {field for each in trainer.callbacks for field in getattr(each, "extra_fields", ())}
-        self._module, self._potential = module, _Evaluated(module, module.forward, read)
+        self._module, self._potential = module, EvaluatedPotential(module, module.forward, read)
         say = log.debug if module.global_rank else log.info
         self._runner = Runner(self._potential, max_atoms, say=say, announces=True)
 

@@ -1,9 +1,9 @@
-"""`backward_split`: one batch, in pieces that accum chooses."""
+"""`backward_split` and `forward_split`: one batch, in pieces that accum chooses."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -77,18 +77,39 @@ class Split:
         self._executor.starting(size, least)
         return self._forward(items)
 
-    def size_up(self, paused: Callable[[], AbstractContextManager[None]]) -> None:
-        if len(self._sizes) > 1:
-            largest = self._sizes.max()
-            self._executor.size_up(partial(self._trial, paused), largest, self._sizes.sum(), largest)
+    def predict(self, before_cutting: Callable[[], object]) -> Any:
+        """The outputs of all the items, without a graph. The window must have been set aside."""
+        replay = self._backend.replay
 
-    def _trial(self, paused: Callable[[], AbstractContextManager[None]], most: float) -> float:
+        def joined(pieces: list[Items]) -> Any:
+            if len(pieces) > 1:
+                before_cutting()
+            form = Form(self._backend.scalars.is_tensor)
+            each = [
+                {key: replay.value(output) for key, output in form.take_apart(self.forward(piece)).items()}
+                for piece in pieces
+            ]
+            return form.put_together({key: replay.join([own[key] for own in each]) for key in each[0]})
+
+        self.size_up(nullcontext, training=False)
+        outputs = self.run(joined)
+        self._executor.finished()
+        return outputs
+
+    def size_up(self, paused: Callable[[], AbstractContextManager[None]], training: bool = True) -> None:
+        """Under "auto", measure a small pass. With `training`, it includes the gradient of the weights."""
+        if len(self._sizes) > 1:
+            largest, trial = self._sizes.max(), partial(self._trial, paused, training)
+            self._executor.size_up(trial, largest, self._sizes.sum(), largest)
+
+    def _trial(self, paused: Callable[[], AbstractContextManager[None]], training: bool, most: float) -> float:
         backend, sizes = self._backend, self._sizes
         largest = int(sizes.argmax())
         items = next(items for items in passes.cut(sizes, most) if largest < items.stop)
         with paused(), self._without_trace():
             outputs = Form(backend.scalars.is_tensor).take_apart(self.forward(self._piece(items)))
-            if roots := [output for output in outputs.values() if backend.gradients.trainable(output)]:
+            roots = [output for output in outputs.values() if backend.gradients.trainable(output)]
+            if training and roots:
                 backend.gradients.backward(roots, list(map(backend.replay.value, roots)))
         return float(sizes[items].sum())
 

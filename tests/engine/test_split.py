@@ -178,3 +178,50 @@ def test_auto_stays_under_a_limit_that_no_allocation_would_reveal(kit, tmp_path)
     given, peak, loss = json.loads(output.splitlines()[-1])
     assert peak < given and "ran out of memory" not in output
     assert loss == pytest.approx(np.tanh(np.exp(np.tanh(0.5 * np.linspace(0, 1, 96)))).mean(), rel=1e-12)
+
+
+@pytest.mark.parametrize(("max_size", "fails_above"), [("auto", 100), ("auto", 3), (4, 100), (None, 100)])
+def test_forward_split_gives_outputs_and_forces_and_leaves_the_window(kit, max_size, fails_above):
+    (x, y), rows = data(kit, 10), []
+    run, undisturbed = (Run(kit, encoder(kit), acc_freq=2, max_size=max_size) for _ in range(2))
+
+    def predict(at):
+        inputs = x[at].detach()
+        inputs.requires_grad_() if kit.name == "torch" else setattr(inputs, "stop_gradient", False)
+        if len(inputs) > fails_above:
+            kit.lib.zeros([2**50])
+        rows.append(len(inputs))
+        out = run.model(inputs)
+        (out * out).sum().backward()  # which also reaches the weights
+        return {"out": out, "force": -inputs.grad, "stress": None}
+
+    for each in (run, undisturbed):
+        one_batch(each, x, y)
+    found = run.acc.forward_split(predict, [1] * 10)
+    assert max(rows) <= (min(fails_above, 4) if max_size == 4 else fails_above)
+    assert (rows[-1] == 10) == (max_size != 4 and fails_above > 10)
+    fails_above = 100
+    with run.acc.paused():
+        expected = predict(slice(0, 10))
+    assert found.keys() == expected.keys() and found.pop("stress") is None
+    for name, value in found.items():
+        assert not kit.has_graph(value)
+        np.testing.assert_allclose(value.numpy(), expected[name].detach().numpy(), rtol=0, atol=1e-12)
+    for each in (run, undisturbed):
+        one_batch(each, x, y)
+    assert run.acc.counters.updates == 1
+    np.testing.assert_array_equal(weights(kit, run.model), weights(kit, undisturbed.model))
+
+
+def test_forward_split_refuses_bad_calls(kit):
+    run, (x, _) = Run(kit, encoder(kit)), data(kit, 4)
+    for forward, sizes, text in (
+        (x, [1] * 4, "takes a function"),
+        (lambda at: run.model(x[at]), [], "sizes is"),
+        (lambda at: run.model(x[at]).sum(), [1] * 4, "without an axis"),
+    ):
+        with pytest.raises(accum.UsageError, match=text):
+            run.acc.forward_split(forward, sizes)
+    run.acc.close()
+    with pytest.raises(accum.UsageError, match=r"forward_split\(\) on an Accumulator that was closed"):
+        run.acc.forward_split(lambda at: run.model(x[at]), [1] * 4)

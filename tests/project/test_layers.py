@@ -25,7 +25,7 @@ ENGINE = [
 ENGINE += ["passes", "parameters", "ownership", "accumulator"]
 TRAINERS = ["deepmd", "mace", "nequip", "lightning"]
 SHARED = ["", "errors", "patches", "config", "plan", "backends", "passes", "runs"]
-ORDER = [*ENGINE, "", "runs", *TRAINERS, "entry", "cli", "__main__"]  # "" has the public names
+ORDER = [*ENGINE, "", "runs", *TRAINERS, "ase", "entry", "cli", "__main__"]  # "" has the public names
 FOREIGN = {"torch", "paddle", "deepmd", "mace", "lightning", "pytorch_lightning", "nequip"}
 
 

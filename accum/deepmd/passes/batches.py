@@ -11,7 +11,7 @@ import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -269,10 +269,19 @@ class GraphBatch(ModelBatch):
         return self.named(outputs, lambda: self._loss_with(lambda **inputs: _call(self.lower.model, inputs)))
 
 
-class GraphPieces:
-    """A `GraphBatch` of a local model, any run of whose atoms can be a pass."""
+class OnGraph(Protocol):
+    """Frames that run as one graph, in training or outside it."""
 
-    def __init__(self, batch: GraphBatch) -> None:
+    @property
+    def lower(self) -> Lower: ...
+    def joined(self) -> tuple[Graph, Extras]: ...
+    def run(self, graph: Graph, extras: Extras) -> Rows: ...
+
+
+class GraphPieces:
+    """Frames of a local model, any run of whose atoms can be a pass."""
+
+    def __init__(self, batch: OnGraph) -> None:
         self._batch, (self._graph, self._extras) = batch, batch.joined()
         self._places: dict[int, tuple[Indices, Indices]] = {}
 

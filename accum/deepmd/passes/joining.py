@@ -63,6 +63,8 @@ def summed(lower: Lower, rows: Rows, extras: Extras) -> Tensors:
     for name, value in rows.values.items():
         if name.endswith("_derv_c"):
             outputs[f"{name}_redu"] = total(framework.double(value), "frames of reached", frames)
+            if extras.atomic_virial:
+                outputs[name] = total(value, "reached", atoms)
         else:
             outputs[name] = total(value, "reached" if name.endswith("_derv_r") else "centres", atoms)
         if name in lower.outputs and lower.outputs[name].reducible:

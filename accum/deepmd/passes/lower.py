@@ -40,6 +40,8 @@ class Extras(NamedTuple):
     charge_spin: Any = None
     aparam: Any = None
     """The atomic parameters, with a row for each atom."""
+    atomic_virial: bool = False
+    """Whether each atom's virial is wanted, and not only each frame's."""
 
     def frames_of(self, atoms: Indices) -> Indices:
         return np.searchsorted(self.starts, atoms, "right") - 1
@@ -143,6 +145,8 @@ class Listed(Lower):
         given = {} if charge_spin is None else {"charge_spin": charge_spin}
         if not self.is_local:  # only a piece that is run to see its cost reaches atoms that are no centres
             given["mapping"] = framework.beside(graph.atoms()[1][None] % len(graph.table), like)
+        if extras.atomic_virial:
+            given["do_atomic_virial"] = True
         if extras.aparam is not None:
             given["aparam"] = self._of_rows(extras.aparam, graph.centres).unsqueeze(0)
         with ExitStack() as stack:

@@ -20,20 +20,20 @@ from .batches import ForwardBatch, GraphBatch, GraphPieces, ModelBatch
 from .layers import layers_of
 from .lower import Lower, lower_of
 
-_SEARCH_BYTES = 64  # that DeePMD-kit's quadratic search takes for each pair of an atom and an image
+SEARCH_BYTES = 64  # that DeePMD-kit's quadratic search takes for each pair of an atom and an image
 
 
-def _uncompiled(model: Any) -> Any:
+def uncompiled(model: Any) -> Any:
     return getattr(model, "original_model", model)
 
 
-def _searches_in_linear_time(model: Any) -> bool:
+def searches_in_linear_time(model: Any) -> bool:
     """DPA-4 on `pt` does, and so does `pt_expt`'s route for graphs unless its method is the dense one."""
-    method = getattr(_uncompiled(model), "neighbor_graph_method", None) or "dense"
+    method = getattr(uncompiled(model), "neighbor_graph_method", None) or "dense"
     return hasattr(model, patches.SHOULD_COMPILE.name) or method != "dense"
 
 
-def _layers(model: Any) -> list[Layer]:
+def cuttable_layers(model: Any) -> list[Layer]:
     """DPA-4's compiled graph calls no layers, so it is not used while they are cut."""
     layers, name = layers_of(model), patches.SHOULD_COMPILE.name
     return layers + [Layer(model, name, lambda *_: False)] * (bool(layers) and hasattr(model, name))
@@ -48,16 +48,16 @@ class DeepmdPotential(Potential[ModelBatch]):
             for task, model in models.items()
             if trainer.zero_stage < 2
             and trainer.compute.knows_loss(task)  # ZeRO needs the wrapper's `forward`
-            if (lower := lower_of(_uncompiled(model), trainer.package))
+            if (lower := lower_of(uncompiled(model), trainer.package))
         }
         """By task, for those whose batches run as graphs."""
-        self._linear = {task for task, model in models.items() if _searches_in_linear_time(model)}
+        self._linear = {task for task, model in models.items() if searches_in_linear_time(model)}
         self.reaches = {task: Reach(models[task].get_rcut(), None, True, ()) for task in self._linear}
         """By task, the neighbours that readers are to find: for a graph, or only to count them."""
         self.reaches |= {task: lower.reach for task, lower in self.lowers.items()}
         self._compiled = {task for task, lower in self.lowers.items() if lower.model is not models[task]}
-        self._layers = {(task, ForwardBatch): _layers(model) for task, model in models.items()} | {
-            (task, GraphBatch): _layers(lower.model) for task, lower in self.lowers.items()
+        self._layers = {(task, ForwardBatch): cuttable_layers(model) for task, model in models.items()} | {
+            (task, GraphBatch): cuttable_layers(lower.model) for task, lower in self.lowers.items()
         }
 
     def prepare(self, loaded: LoadedBatch, rate: float) -> ModelBatch:
@@ -72,7 +72,7 @@ class DeepmdPotential(Potential[ModelBatch]):
         counts = counts._replace(atoms=atoms) if counts else Counts(atoms, np.zeros_like(atoms))
         if loaded.task not in self._linear:
             images = 1 if loaded.inputs.get("box") is None else 27
-            counts = counts._replace(extra_bytes=atoms**2 * images * _SEARCH_BYTES)
+            counts = counts._replace(extra_bytes=atoms**2 * images * SEARCH_BYTES)
         elif found := joining.graphs_of(self.framework, loaded, self.reaches[loaded.task]):
             neighbours = [np.count_nonzero(graph.table != NOBODY, axis=1) for graph in found]
             counts = Counts(atoms, *(np.array([f(each) for each in neighbours]) for f in (np.sum, np.max)))

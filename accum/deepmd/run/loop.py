@@ -14,6 +14,7 @@ from typing import NoReturn
 from ... import NonFiniteError, Update
 from ...runs.stopping import Abandoned, Stopper
 from ..data.batch import RankBatches
+from ..inference.validation import FullValidation
 from ..input.settings import Settings
 from ..internals import log
 from ..passes import statistics
@@ -35,6 +36,7 @@ class TrainingLoop:
         self.acc, peak = self._updates.acc, self._updates.runner.executor.peak
         self.progress = RunProgress(trainer, self.schedule, self.acc, self._stopper, peak)
         self._bad_frames = finite.NonFiniteFrames(trainer, settings)
+        self._full_validation = FullValidation(trainer, settings.passes_under(trainer.zero_stage)[0])
         self._show_gradients: Callable[[Update], None] = lambda _: None
 
     def run(self) -> None:
@@ -137,7 +139,8 @@ class TrainingLoop:
             # It may run out of memory, or outlast the launcher's patience. It may also save its best.
             progress.save(span.start) if saves else progress.journal.pool()
             rate = trainer.compute.rate(span.start) * self.settings.lr_scale
-            trainer.monitor.validate_fully(span.start, span.stop, rate)
+            with self._full_validation.cutting():
+                trainer.monitor.validate_fully(span.start, span.stop, rate)
         if saves:  # again after a full validation, whose records a checkpoint holds
             progress.save(span.start)
         if failure:
