@@ -86,8 +86,10 @@ class TorchGradients:
         if filled := [p for p in empty if p.grad is not None]:
             self._copies = self._copies or any(custom_nodes(roots))
             self._suspects = self.params if self._copies else [p for p in empty if p.grad is None]
-            for param in filled if self._copies else ():
-                param.grad = param.grad.clone()
+            dense = [p for p in filled if not p.grad.is_sparse] if self._copies else []
+            copies = torch._foreach_mul([p.grad for p in dense], 1) if dense else ()  # in one launch
+            for param, copy in zip(dense, copies, strict=True):
+                param.grad = copy
 
     def get(self) -> Grads:
         with unnoticed():
