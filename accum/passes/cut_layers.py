@@ -45,7 +45,7 @@ class Cutter:
 
     def __init__(self, atoms: int, keep: float) -> None:
         self._atoms, self._keep = atoms, keep
-        self._graph: Graph | None = None
+        self._graph: tuple[Any, ...] = ()
         self._pieces: list[Subgraph] = []
 
     def kept_atoms(self, count: int) -> int:
@@ -66,7 +66,7 @@ class Cutter:
     def _cut(self, ops: Adapter, graph: Graph, like: Tensor) -> list[Subgraph]:
         """A model's layers mostly run on one graph, and then they share its subgraphs."""
         last, count = self._graph, graph.counts().centres
-        if last is None or type(last) is not type(graph) or not all(map(np.array_equal, last, graph)):
+        if type(last) is not type(graph) or not all(map(np.array_equal, last, graph)):
             bounds = sorted({0, *range(self.kept_atoms(count), count, self._atoms), count})
             self._graph, self._pieces = graph, [on_device(ops, piece, like) for piece in graph.cut(bounds)]
         return self._pieces

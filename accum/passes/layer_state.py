@@ -227,9 +227,8 @@ class GuardedState(LayerState):
             first, second = list(first.items()), list(second.items())
         if isinstance(first, list | tuple):
             return len(first) == len(second) and all(map(self._same, first, second))
-        return (
-            np.array_equal(first, second) if isinstance(first, Number | str | np.ndarray | np.bool_) else True
-        )
+        is_value = isinstance(first, Number | str | np.ndarray | np.bool_)
+        return not is_value or np.array_equal(first, second)
 
 
 def differ(

@@ -163,7 +163,7 @@ def _repflow(is_last: bool, layer: Any, cutter: Cutter, method: Method, given: d
 
 
 def _is_sequential(layer: Any) -> bool:
-    """Whether its nodes depend on its angles. Paddle's layer takes that setting, but so far never reads it."""
+    """Whether its nodes depend on its angles. Paddle's layer takes that setting, but never reads it."""
     if type(layer).__module__.startswith("deepmd.pd."):
         reads = inspect.unwrap(type(layer).forward).__code__.co_names
         return "sequential_update" in reads and layer.sequential_update
