@@ -18,13 +18,14 @@ from deepmd_kit.jobs import (
     Bench,
     by_micro_batches,
     by_updates,
+    call,
     descriptor,
     merged,
     multi_task,
     training,
 )
 
-from accum.deepmd.run.loop import Loop
+from accum.deepmd.run.loop import TrainingLoop
 
 
 def test_it_is_that_version_and_its_pt_expt_is_refused(tmp_path, capsys):
@@ -51,6 +52,16 @@ def test_windows_and_pieces_equal_the_large_batch(bench):
     assert packed.journal("micro_steps")[-1] == 8
 
 
+def test_a_left_handed_cell_trains_as_the_right_handed_one(bench):
+    """This version counts neighbours with a search that TorchScript has compiled."""
+    values = {**systems.frames(), "box": np.tile(4.5 * np.eye(3)[[1, 0, 2]].ravel(), (4, 1))}
+    stock = bench.change(descriptor({**SE_A, "sel": "auto"})).job()
+    ours = bench.use(systems.write(bench.folder / "left", values)).job()
+    for program, job in (("dp", stock), ("accum", ours)):
+        assert not call(program, bench.backend, ["train", "input.json"], job.folder)
+    ours.assert_matches(stock)
+
+
 def test_frames_of_mixed_size_in_pieces(bench):
     bench.change(descriptor(DPA1)).use(systems.padded(bench.folder / "padded"))
     stock = bench.stock()
@@ -75,7 +86,7 @@ def test_frames_that_are_cut_and_joined(backend, name, tmp_path):
 
 
 def test_two_tasks_stop_and_resume(bench, monkeypatch):
-    def train(self, span, *rest, real=Loop.train):
+    def train(self, span, *rest, real=TrainingLoop.train):
         if span.start == 1:
             signal.raise_signal(signal.SIGTERM)
         real(self, span, *rest)
@@ -83,7 +94,7 @@ def test_two_tasks_stop_and_resume(bench, monkeypatch):
     changes = by_updates(2), training(save_freq=1, max_ckpt_keep=2)
     whole, job = (bench.job(*changes, transform=multi_task) for _ in range(2))
     whole.run("accum")
-    monkeypatch.setattr(Loop, "train", train)
+    monkeypatch.setattr(TrainingLoop, "train", train)
     with pytest.raises(SystemExit, match="143"):
         job.run("accum", "--resume")
     job.run("accum", "--resume").assert_matches(whole)

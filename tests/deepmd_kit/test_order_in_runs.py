@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import accum
-from accum.deepmd.run.loop import Loop
+from accum.deepmd.run.loop import TrainingLoop
 from accum.deepmd.trainers.compute import Compute
 
 from . import systems
@@ -151,10 +151,10 @@ def test_tasks_come_as_often_as_model_prob_and_num_epoch_dict_say(bench, monkeyp
 
         tasks = []
 
-        def note(self, span, hand, _):
-            tasks.extend(batch.task for batch in hand.batches for _ in range(batch.merged))
+        def note(self, span, local, _):
+            tasks.extend(batch.task for batch in local.batches for _ in range(batch.merged))
 
-        monkeypatch.setattr(Loop, "train", note)
+        monkeypatch.setattr(TrainingLoop, "train", note)
         bench.job(by_updates(50), training(disp_training=False), transform=transform).run("accum")
         return len(tasks), tasks.count("one") / len(tasks)
 
@@ -272,18 +272,18 @@ def test_no_two_threads_parse_a_header_at_once(bench, monkeypatch, order):
     assert overlaps and not any(overlaps)
 
 
-@only("pt")
-def test_a_reader_that_dies_is_named(bench, workers, children, monkeypatch, capsys):
-    def train(*arguments, real=Loop.train):
+def test_a_run_reads_on_without_readers_that_die(bench, workers, children, monkeypatch):
+    def train(*arguments, real=TrainingLoop.train):
         for child in children()[:1]:
             child.kill()
         real(*arguments)
 
-    start = bench.start
+    whole = bench.change(by_updates(), training(numb_steps=10)).accum()
     workers(2)
-    monkeypatch.setattr(Loop, "train", train)
-    bench.job(by_updates(), training(numb_steps=100)).run("accum", *start, status=1)
-    assert "reads the data died" in capsys.readouterr().err and not children()
+    monkeypatch.setattr(TrainingLoop, "train", train)
+    job = bench.accum()
+    job.assert_matches(whole, 0)
+    assert job.log().count("reads the data died") == 1 and not children()
 
 
 @only("pd")
@@ -302,8 +302,8 @@ def test_no_wait_on_a_reader_lasts(bench, workers, children, monkeypatch, capsys
     workers(2)
     monkeypatch.setattr(Connection, "_send", send)
     monkeypatch.setattr("accum.deepmd.data.reader._PATIENCE", 2)
-    bench.job(by_updates()).run("accum", *start, status=1)
-    assert message in capsys.readouterr().err and not children()
+    job = bench.job(by_updates()).run("accum", *start, status=int(fault == "stuck"))
+    assert message in capsys.readouterr().err + job.log() and not children()
 
 
 def running(pid):
