@@ -83,20 +83,20 @@ def _within_memory(call: LayerCall) -> Any:
                 f"Node {largest.start}, with the {size - 1} edges into it, does not fit in memory by itself. "
                 "Use a smaller layer or a device with more memory."
             )
-        executor.starting(size * _PIECE_FACTOR, least)
+        executor.starting(size * _PIECE_FACTOR, least, whole=False)
         return pieces, largest, size
 
     def trial(most: float) -> float:
-        _, largest, size = cut(min(most, limit.fits / _PIECE_FACTOR))
+        _, largest, size = cut(min(most, limit.estimate / _PIECE_FACTOR))
         call.trial(largest)
         return size
 
     def attempt() -> Any:
-        if total * _PLAIN_FACTOR > limit.fits:
-            pieces = cut(min(limit.best, limit.fits / _PIECE_FACTOR))[0]
+        if total * _PLAIN_FACTOR > limit.estimate:
+            pieces = cut(min(limit.best, limit.estimate / _PIECE_FACTOR, total / 2))[0]
             return call.cut([0, *(piece.stop for piece in pieces)])
         snapshot, versions = Snapshot(ops, call.layer), list(map(ops.version, inputs))
-        executor.starting(total * _PLAIN_FACTOR)
+        executor.starting(total * _PLAIN_FACTOR, whole=False)
         try:
             return call.plain()
         except Exception as error:
