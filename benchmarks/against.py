@@ -42,7 +42,7 @@ COUNTED = {
 def watched(job: Job, data: Path, checkout: Path, *flags: str, **variables: str) -> tuple[watch.Record, int]:
     with processes.scratch() as folder:
         through = [*watch.COMMAND, "--updates", job.updates, *flags]
-        finished = trainers.run(job, data, folder, through, path=[checkout], limit=300, **variables)
+        finished = trainers.run(job, data, folder, through, path=[checkout], with_children=True, **variables)
         record = watch.Record.read(folder)
     if Path(record.accum).parents[1] != checkout:
         raise processes.Failed(f"The run imported {record.accum}, which is not in {checkout}.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
 import json
 import os
 import re
@@ -23,7 +24,8 @@ BENCHMARKS = Path(__file__).resolve().parents[1]
 ROOT = BENCHMARKS.parent
 THREADS = ("OMP_NUM_THREADS", "DP_INTRA_OP_PARALLELISM_THREADS", "DP_INTER_OP_PARALLELISM_THREADS")
 ONE_THREAD = {**dict.fromkeys(THREADS, "1"), "GLOO_SOCKET_IFNAME": "lo"}
-_SAMPLE_SECONDS = 0.1
+_POLL_SECONDS = 0.1
+_POLLS_A_CENSUS = 5  # how seldom the children are listed, unless their memory is wanted
 
 
 class Failed(SystemExit):
@@ -39,8 +41,8 @@ class Finished(NamedTuple):
     """With those of the children that it waited for."""
     peak: int
     """The most resident bytes of the process, or of any one child."""
-    peak_with_children: int
-    """The most that it and its children held together. This is sampled, and never less than `peak`."""
+    peak_with_children: int | None
+    """If it was asked for: the most that it and its children held together, sampled, and at least `peak`."""
 
 
 def environment(path: Sequence[Path | str] = (), **extra: str) -> dict[str, str]:
@@ -81,14 +83,17 @@ def unpack_commit(commit: str, folder: Path) -> Path:
     return folder
 
 
-def _held_together(process: psutil.Process, descendants: set[psutil.Process]) -> int:
-    """A child shares pages with its parent, so only those that are its own are added."""
-    total = 0
+def _children(process: psutil.Process) -> list[psutil.Process]:
     with contextlib.suppress(psutil.Error):
-        total = process.memory_info().rss
-        descendants.update(children := process.children(recursive=True))
-        total += sum(child.memory_full_info().uss for child in children)
-    return total
+        return process.children(recursive=True)
+    return []
+
+
+def _held_together(process: psutil.Process, children: list[psutil.Process]) -> int:
+    """A child shares pages with its parent, so only those that are its own are added."""
+    with contextlib.suppress(psutil.Error):
+        return process.memory_info().rss + sum(child.memory_full_info().uss for child in children)
+    return 0
 
 
 def run(
@@ -97,24 +102,27 @@ def run(
     limit: float = 1200,
     check: bool = True,
     path: Sequence[Path | str] = (),
+    with_children: bool = False,
     **variables: str,
 ) -> Finished:
     """Runs `command` in `folder` for at most `limit` seconds. Its output also goes to output.txt there.
 
-    None of its children outlives the call.
+    Its children end with it. Sampling their memory, `with_children`, takes time from the other cores.
     """
     words, log, start = list(map(str, command)), folder / "output.txt", time.perf_counter()
     with log.open("w") as file:
         process = psutil.Popen(
             words, cwd=folder, env=environment(path, **variables), stdout=file, stderr=subprocess.STDOUT
         )
-    family, most = {process}, 0
+    family, most, polls = {process}, 0, itertools.count()
     try:
         while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
             if time.perf_counter() - start > limit:
                 raise Failed(f"{' '.join(words)} did not end in {limit:.0f} s:\n{log.read_text()[-4000:]}")
-            most = max(most, _held_together(process, family))
-            time.sleep(_SAMPLE_SECONDS)
+            if with_children or next(polls) % _POLLS_A_CENSUS == 0:
+                family.update(children := _children(process))
+                most = max(most, _held_together(process, children) if with_children else 0)
+            time.sleep(_POLL_SECONDS)
     finally:
         for member in family:
             with contextlib.suppress(psutil.Error):
@@ -125,7 +133,8 @@ def run(
     if check and status:
         raise Failed(f"{' '.join(words)} failed:\n{output[-4000:]}")
     seconds, cpu_seconds = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
-    return Finished(status, output, seconds, cpu_seconds, peak * 1024, max(most, peak * 1024))
+    together = max(most, peak * 1024) if with_children else None
+    return Finished(status, output, seconds, cpu_seconds, peak * 1024, together)
 
 
 def measured(arguments: Sequence[object], ranks: int = 1, framework: str = "torch", **variables: str) -> list:

@@ -22,21 +22,16 @@ MACHINE += ["--platform=manylinux2014_x86_64"]
 # These are pure Python, but published only as source.
 WITHOUT_WHEELS = {"antlr4-python3-runtime": "lightning-pins.txt", "python_hostlist": "mace-pins.txt"}
 UNUSED = ["*/bin", "*/*/**/tests", "*/**/*.pyi", "*/**/*.a", "common/deepmd/lib/*.so*", "mace/**/*.model"]
-# These are imported and never called, and they would need large packages: a table of the elements, and plots.
-NEVER_CALLED = ["common/mendeleev.py", "mace/mace/cli/visualise_train.py"]
-PLACEHOLDER = '''\
-"""Takes the place of a module that is imported but not needed. Calling anything in it is an error."""
+# DeePMD-kit imports mendeleev, which is large, to sort elements by atomic number. This takes its place.
+MENDELEEV = """\
+from types import SimpleNamespace
 
 
-def __getattr__(name):
-    if name.startswith("__"):
-        raise AttributeError(name)
+def element(symbol):
+    from ase.data import atomic_numbers
 
-    def refuse(*_, **__):
-        raise ImportError(f"{__name__} was not carried to this machine, so {name} cannot be called.")
-
-    return refuse
-'''
+    return SimpleNamespace(atomic_number=atomic_numbers[symbol])
+"""
 
 
 def _pip(*arguments):
@@ -55,11 +50,18 @@ def _install(folder):
 def _make_small(folder):
     for path in [path for pattern in UNUSED for path in folder.glob(pattern)]:
         shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
-    for name in NEVER_CALLED:
-        (folder / name).write_text(PLACEHOLDER)
+    (folder / "common" / "mendeleev.py").write_text(MENDELEEV)
+    _edit_carried(folder)
+
+
+def _edit_carried(folder):
     # DeePMD-kit runs without its compiled operators, unless it believes that it came from a wheel.
     settings = folder / "common" / "deepmd" / "lib" / "run_config.ini"
     settings.write_text(re.sub(r"(?m)^(CIBUILDWHEEL\s*=).*", r"\1 0", settings.read_text()))
+    # MACE imports matplotlib and pandas for plots, which these runs turn off.
+    plots = folder / "mace" / "mace" / "cli" / "visualise_train.py"
+    rest = re.sub(r"(?m)^(import matplotlib|import pandas|plt\.).*", "", plots.read_text())
+    plots.write_text(f"from __future__ import annotations\n{rest}")
 
 
 def pack():

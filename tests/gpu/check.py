@@ -52,8 +52,9 @@ class Results:
         except Skipped as reason:
             result, detail = "skipped", reason
         except (Exception, SystemExit) as error:  # the second is for a trainer's process that failed
-            last_line = f"{type(error).__name__}: {error}".strip().splitlines()[-1]
-            result, detail = "FAILED", last_line.replace("|", "/")[:120]
+            lines = f"{type(error).__name__}: {error}".splitlines()
+            cause = next((line for line in reversed(lines) if "error:" in line.lower()), lines[0])
+            result, detail = "FAILED", cause.replace("|", "/")[:120]
             self.failures.append(f"{part}: {name}\n{traceback.format_exc()}")
         row = f"| {part} | {name} | {result} | {detail} | {time.monotonic() - start:.1f} |"
         self._rows[part].append(row)

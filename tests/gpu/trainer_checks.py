@@ -13,6 +13,8 @@ from harness.trainers import Job
 
 TOLERANCE = 1e-10
 WARM_UP = 3  # updates, in which TorchScript optimises
+# glibc then hands large blocks back at once, so that on the CPU only memory in use is measured and limited.
+_UNFRAGMENTED = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 _PACKAGES = {"MACE": "mace", "NequIP": "nequip"}
 
 
@@ -66,7 +68,7 @@ class TrainerChecks:
 
     @functools.cached_property
     def _whole(self):
-        return self._train(replace(self._job, max_atoms=10**6))[1]
+        return self._train(replace(self._job, max_atoms=10**6), **_UNFRAGMENTED)[1]
 
     def _same_weights(self, record, reference=None):
         apart = largest_difference(record.weights, (reference or self._alone).weights)
@@ -77,16 +79,15 @@ class TrainerChecks:
         return self._same_weights(self._whole)
 
     def cut(self):
-        _, record = self._train(replace(self._job, max_atoms=96))
+        _, record = self._train(replace(self._job, max_atoms=96), **_UNFRAGMENTED)
         share = _added(record) / _added(self._whole)
         assert share < 0.7, f"the pieces took {share:.2f} of the whole batch's memory"
         return f"{self._same_weights(record)}, in {share:.2f} of the memory"
 
     def _in_half_the_memory(self, max_atoms):
-        """On the CPU, glibc must hand large blocks back, or the limit would count those that are freed."""
         room = _added(self._whole) // 2
         job = replace(self._job, max_atoms=max_atoms)
-        finished, record = self._train(job, "--room", room, MALLOC_MMAP_THRESHOLD_="65536")
+        finished, record = self._train(job, "--room", room, **_UNFRAGMENTED)
         failures = len(re.findall(r"accum: .*ran out of memory", finished.output))
         return failures, f"{self._same_weights(record)}, in {room / 1e6:.0f} MB; failed passes: {failures}"
 

@@ -42,7 +42,7 @@ def test_no_benchmark_imports_another_or_starts_a_command_itself():
 
 
 def test_the_peak_counts_the_children(processes, tmp_path):
-    finished = processes.run([sys.executable, "-c", HOLDS_AND_FORKS], tmp_path)
+    finished = processes.run([sys.executable, "-c", HOLDS_AND_FORKS], tmp_path, with_children=True)
     assert finished.peak_with_children > 200e6 and finished.peak > 100e6
     assert 0 < finished.cpu_seconds < 2 * finished.seconds
 
