@@ -156,6 +156,9 @@ SHARED_COUNT_NEIGHBOURS = _one(
 COUNT_NEIGHBOURS = _each(
     "deepmd.{}.utils.neighbor_stat:NeighborStat._execute", "coord atype cell", _QUADRATIC
 )
+COUNT_IN_SETS = _each(
+    "deepmd.{}.utils.neighbor_stat:NeighborStat.iterator", "data", "Every rank counts in all the frames."
+)
 _ENVIRONMENTS = {b: f"deepmd.{'pd' if b == 'pd' else 'dpmodel'}.utils.env_mat_stat" for b in _ALL}
 ENVIRONMENT_STATISTICS = {
     backend: _one(f"{module}:EnvMatStatSe.iter", "data", "It takes whole batches at once.", [backend])

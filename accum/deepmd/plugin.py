@@ -28,7 +28,7 @@ from .data import cells
 from .data.reader import without_races
 from .input import checks, reading, settings
 from .internals import log
-from .passes import statistics
+from .passes import neighbour_statistics
 from .run import building, starting
 from .run.attaching import attach
 from .run.starting import StartingPoint
@@ -176,7 +176,7 @@ def _train(variant: Variant, stock_train: Callable[..., None], flags: Mapping[st
         variant.setup.command(),
         without_races(),
         cells.of_either_handedness(variant.name),
-        statistics.of_neighbours_in_pieces(variant),
+        neighbour_statistics.in_linear_time(variant, variant.setup.join_ranks),
     ):
         stock_train(**{name: start.flags.get(name, v) for name, v in {"restart": None, **flags}.items()})
 

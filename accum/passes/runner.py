@@ -100,7 +100,9 @@ class Runner(Generic[B]):
         is_cut = at_a_time < atoms
         is_least = (at_a_time == 1 and not kept) or not (layers or potential.is_local(batch))
         message = too_large(potential, batch, frame, is_cut) if is_least else ""
-        self.executor.starting(size * (at_a_time / atoms + kept) if is_cut else size, message, whole=not is_cut)
+        self.executor.starting(
+            size * (at_a_time / atoms + kept) if is_cut else size, message, whole=not is_cut
+        )
         with cutting(layers if is_cut else (), at_a_time, kept):
             yield
 

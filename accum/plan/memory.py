@@ -68,6 +68,13 @@ def local_ranks() -> int:
     return max(map(_number, _LOCAL_RANKS)) or _number("WORLD_SIZE") or 1
 
 
+def cores() -> int:
+    """How many of the cores that this process may use are its own share."""
+    allowed = len(os.sched_getaffinity(0)) if psutil.LINUX else os.cpu_count() or 1
+    # Slurm gives each task its cores, and the other launchers' ranks share theirs.
+    return max(allowed // max(_number("LOCAL_WORLD_SIZE"), _number("PADDLE_LOCAL_SIZE"), 1), 1)
+
+
 def _under_cgroups() -> Iterator[float]:
     """What is left under each limit. A job's often lies on a group above the process's own."""
     for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():

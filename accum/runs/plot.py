@@ -21,7 +21,16 @@ _JOURNAL_PANELS = {
     "grad_norm": "gradient norm before clipping",
     "clipped": "share of updates clipped",
     "noise_scale": "gradient noise scale",
-    "peak_memory": "peak memory (bytes)",
+    "peak_memory": "peak memory",
+}
+# By the start of a panel's title. DeePMD-kit and MACE work in eV and Å, and NequIP in the data's own units.
+_UNITS = {
+    r"peak memory": "MB",
+    r"gradient noise scale": "units of weight",
+    r"(rmse|mae)_(e|ae|v|virials)(_|$)": "eV/atom",
+    r"(rmse|mae)_(f|fr|pf)(_|$)": "eV/Å",
+    r"(rmse|mae)_stress": "eV/Å³",
+    r"\w*(energy|forces|stress)_(rmse|mae)": "units of the data",
 }
 _AXES = {"frames": "frames", "time": "seconds", "updates": "updates"}
 """For each choice of --x, the key in accum.jsonl."""
@@ -53,6 +62,11 @@ def run_of(name: str, errors: dict[str, Curve], log: Path | None, errors_file: s
     columns, records = dict(errors), journal.read(log) if log else []
     for key in _JOURNAL_PANELS if records else ():
         columns[key] = {r["position"]: math.nan if r.get(key) is None else r[key] for r in records}
+    if records:
+        columns["peak_memory"] = {at: held / 1e6 for at, held in columns["peak_memory"].items()}
+    for record in records:  # of a trainer that keeps no file of errors
+        for key, error in record.get("errors", {}).items():
+            columns.setdefault(key, {})[record["position"]] = error
     columns = {key: curve for key, curve in columns.items() if not all(map(math.isnan, curve.values()))}
     if not columns:
         raise ConfigError(
@@ -108,9 +122,12 @@ def draw(runs: list[Run], x: str | None = None) -> Any:
     for title, axis in axes.items():
         if title == _JOURNAL_PANELS["clipped"]:
             axis.set_ylim(-0.05, 1.05)
+        elif title == _JOURNAL_PANELS["peak_memory"]:
+            axis.set_ylim(0, 1.1 * axis.dataLim.ymax)
         elif any(y > 0 for line in axis.lines for y in line.get_ydata()):
             axis.set_yscale("log")
         axis.set_xlabel(_AXES[x])
+        axis.set_ylabel(next((unit for start, unit in _UNITS.items() if re.match(start, title)), ""))
         axis.grid(alpha=0.3)
     names = figure.legend(
         legend.values(), legend.keys(), loc="outside lower center", ncols=min(len(legend), across + 1)

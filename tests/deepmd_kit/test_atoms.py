@@ -81,7 +81,7 @@ def test_a_frame_in_pieces_of_atoms_trains_as_stock_does(bench, name, monkeypatc
 
 
 def test_validation_and_all_the_statistics_are_cut_too(bench, monkeypatch):
-    monkeypatch.setattr("accum.deepmd.passes.statistics._MOST_PAIRS", 0)
+    monkeypatch.setattr("accum.deepmd.passes.neighbour_statistics._FEW_PAIRS", 0)
     bench.change(descriptor({**SE_A, "sel": "auto"}), EXCLUDING, training(change_bias_after_training=True))
     bench.data = skewed(bench.folder / "skewed")
     stock, ours = with_validation(bench.use(bench.data)).job(), bench.job(CUT)

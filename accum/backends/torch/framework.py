@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
+from .copies import upload
+
 
 class TorchFramework:
     lib = torch
@@ -35,7 +37,7 @@ class TorchFramework:
         return torch.from_numpy(array)
 
     def beside(self, array: NDArray[Any], tensor: Any) -> Any:
-        return torch.from_numpy(array).to(tensor.device, non_blocking=True)
+        return upload(torch.from_numpy(array), tensor.device)
 
     def like(self, values: Any, tensor: Any) -> Any:
         values = values if isinstance(values, torch.Tensor) else self.beside(values, tensor)

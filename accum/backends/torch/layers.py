@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
 from ...patches import replaced
+from .copies import upload
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -29,7 +30,7 @@ def to_host(tensor: Tensor) -> NDArray[Any]:
 
 
 def to_device(indices: NDArray[Any], like: Tensor) -> Tensor:
-    return torch.from_numpy(indices).contiguous().to(like.device, non_blocking=True)
+    return upload(torch.from_numpy(indices).contiguous(), like.device)
 
 
 def take(tensor: Tensor, rows: Tensor) -> Tensor:

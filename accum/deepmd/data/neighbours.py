@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -51,9 +52,9 @@ def library() -> Any:
     return vesin
 
 
-@functools.cache
-def _search(rcut: float) -> Any:
-    """Return vesin's search, which keeps the memory of its largest result.
+@functools.lru_cache(64)
+def _search(rcut: float, thread: int = 0) -> Any:
+    """Return vesin's search, which keeps the memory of its largest result. Each `thread` has its own.
 
     It uses one thread, since other threads do not outlive a fork.
     """
@@ -65,7 +66,7 @@ def pairs(coord: Floats, box: Floats | None, rcut: float) -> tuple[Indices, Indi
 
     Each pair comes in both directions, and the pairs are sorted by their centres.
     """
-    search = _search(rcut) if len(coord) <= _SMALL else _search.__wrapped__(rcut)
+    search = _search(rcut, threading.get_ident()) if len(coord) <= _SMALL else _search.__wrapped__(rcut)
     i, j, shift, distance = search.compute(
         coord, np.zeros((3, 3)) if box is None else box, box is not None, "ijSd"
     )

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 from ... import AccumError
 from ...patches import Patch
 from ...plan.graphs import Graph
+from ...plan.memory import cores
 from ...runs import signals
 from .. import patches
 from ..internals import log
@@ -38,6 +39,7 @@ class RawBatch(NamedTuple):
     graphs: tuple[Graph | None, ...]
 
 
+_MOST_ON_HOST, _MOST_ON_DEVICE = 4, 32  # reading processes, by where the model runs
 _PATIENCE = 10.0  # seconds after a signal to stop, for which a worker is still waited for
 _header = threading.RLock()
 if hasattr(os, "register_at_fork"):
@@ -172,20 +174,21 @@ class _Workers:
             process.join(_PATIENCE)
 
 
-def most_workers() -> int:
-    """Return the number of reading processes that a rank may start."""
+def most_workers(on_host: bool) -> int:
+    """Return the number of reading processes that a rank may start. On the host its passes need cores too."""
     if sys.platform != "linux" or multiprocessing.current_process().daemon:
         return 0
-    return max(0, int(os.environ.get("NUM_WORKERS", min(4, len(os.sched_getaffinity(0))))))
+    default = min(cores(), _MOST_ON_HOST if on_host else _MOST_ON_DEVICE)
+    return max(0, int(os.environ.get("NUM_WORKERS", default)))
 
 
 class Reader:
     """Reads batches ahead of training, in processes, since a thread would take the interpreter's lock."""
 
-    def __init__(self, sources: Sources, reaches: Mapping[str, Reach]) -> None:
+    def __init__(self, sources: Sources, reaches: Mapping[str, Reach], on_host: bool = True) -> None:
         """The reader also finds the neighbours for the tasks in `reaches`."""
         self._sources, self._reaches = sources, reaches
-        self.workers = most_workers() * all(source.forkable for source in sources.values())
+        self.workers = most_workers(on_host) * all(source.forkable for source in sources.values())
         self._running: _Workers | None = None
 
     def start(self, specs: Sequence[BatchSpec]) -> Callable[[], list[RawBatch]]:

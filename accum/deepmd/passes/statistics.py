@@ -10,20 +10,23 @@ from typing import Any
 
 import numpy as np
 
+from ...backends import device_of
+from ...passes import measuring
 from ...passes.cut_layers import cutting
-from ...plan import graphs, passes
+from ...passes.executor import Executor
+from ...plan import graphs, memory, passes
 from ...plan.graphs import Graph
 from .. import patches
-from ..data import neighbours
-from ..data.batch import LoadedBatch, Tensors, is_tensor
+from ..data.batch import LoadedBatch, Tensors
 from ..data.neighbours import Reach
 from ..input.settings import Settings
 from ..trainers import Package
 from . import joining, layers
-from .lower import Lower, concatenated, lower_of
+from .lower import Lower, Rows, concatenated, lower_of
 
-_AUTO = 64  # atoms at a time under "auto", which has no model to measure yet
-_MOST_PAIRS = 1 << 19  # that stock's own statistics of the neighbours are left to go through
+_BYTES_A_NEIGHBOUR = 400  # what the statistics of the environments hold for each place of `sel`
+_AMPLE_ON_HOST, _AMPLE_ON_DEVICE = 1 << 26, 1 << 30  # bytes, beyond which a larger piece is no quicker
+_ATOMS_ON_HOST = 64  # at a time when the bias is fitted under "auto". More would not be quicker there.
 
 
 def _pieces(found: list[Graph], width: int, size: int, whole_frames: bool) -> Iterator[tuple[slice, Graph]]:
@@ -36,13 +39,26 @@ def _pieces(found: list[Graph], width: int, size: int, whole_frames: bool) -> It
             yield frames, graphs.piece(graph, centres)
 
 
+def _atoms_for_environments(descriptor: Any, given: int | str) -> int:
+    """Return how many atoms' environments are computed at once. Under "auto" they take a quarter of the room."""
+    if not isinstance(given, str):
+        return given
+    device = device_of(descriptor) if hasattr(descriptor, "parameters") else None
+    on_host = device is None or device.on_host
+    room = memory.host_room() if device is None else measuring.room_of(device, readers=0)
+    most = min(room.bytes / 4, _AMPLE_ON_HOST if on_host else _AMPLE_ON_DEVICE)
+    each = _BYTES_A_NEIGHBOUR * sum(descriptor.get_sel()) + 8 * descriptor.get_ntypes()
+    return 1 << int(max(most / each, 1)).bit_length() - 1  # a power of two, which the room rarely changes
+
+
 def _environments(
-    package: Package, size: int, stock: Callable[..., Any], self: Any, samples: list[Tensors]
+    package: Package, given: int | str, stock: Callable[..., Any], self: Any, samples: list[Tensors]
 ) -> Iterator[Any]:
     """Stand in for `EnvMatStatSe.iter`, whose results are sums over atoms, by calling it on pieces."""
     descriptor, framework = self.descriptor, package.framework
     rcut, sel = descriptor.get_rcut(), descriptor.get_sel()
     reach = Reach(rcut, sel, descriptor.mixed_types(), [(rcut, sel)])
+    size = _atoms_for_environments(descriptor, given)
 
     for sample in samples:
         width = sample["atype"].shape[1]
@@ -76,7 +92,13 @@ def _listed(found: list[Any], *_: Any, pair_excl: Any = None, **__: Any) -> list
 
 
 def _atomic_outputs(
-    lower: Lower, size: int, stock: Callable[..., Tensors], coord: Any, atype: Any, box: Any, **given: Any
+    lower: Lower,
+    executor: Executor,
+    stock: Callable[..., Tensors],
+    coord: Any,
+    atype: Any,
+    box: Any,
+    **given: Any,
 ) -> Tensors:
     """Stand in for the pass from which a model's bias is fitted anew."""
     framework, (frames, width) = lower.framework, atype.shape
@@ -86,15 +108,22 @@ def _atomic_outputs(
     batch = LoadedBatch("", inputs, {})
     if not (found := joining.graphs_of(framework, batch, lower.reach)):
         return stock(coord, atype, box, **given)
-    each = []
-    with (
-        framework.lib.no_grad(),
-        nullcontext() if lower.is_local else cutting(layers.layers_of(lower.model), size),
-    ):
-        for at, graph in _pieces(found, width, size, whole_frames=not lower.is_local):
-            rows = lower.run(graph, joining.extras_of(framework, [(batch, at)]), derivatives=False)
-            each.append(rows._replace(centres=rows.centres + at.start * width))
-    rows, outputs = concatenated(framework, each), {}
+
+    def run() -> list[Rows]:
+        size, each = max(int(min(executor.limit.fits, frames * width)), 1), []
+        executor.starting(
+            size, "The model's bias cannot be fitted: one atom does not fit the memory." * (size == 1)
+        )
+        with (
+            framework.lib.no_grad(),
+            nullcontext() if lower.is_local else cutting(layers.layers_of(lower.model), size),
+        ):
+            for at, graph in _pieces(found, width, size, whole_frames=not lower.is_local):
+                rows = lower.run(graph, joining.extras_of(framework, [(batch, at)]), derivatives=False)
+                each.append(rows._replace(centres=rows.centres + at.start * width))
+        return each
+
+    rows, outputs = concatenated(framework, executor.run(run)), {}
     for name, value in rows.values.items():
         placed = framework.sum_rows(value, framework.beside(rows.centres, value), frames * width)
         outputs[name] = placed.reshape([frames, width, *value.shape[1:]])
@@ -102,12 +131,15 @@ def _atomic_outputs(
 
 
 def _changing_bias(
-    package: Package, size: int, stock: Callable[..., Any], model: Any, *a: Any, **k: Any
+    package: Package, given: int | str, stock: Callable[..., Any], model: Any, *a: Any, **k: Any
 ) -> Any:
     if not (lower := lower_of(getattr(model, "original_model", model), package)):
         return stock(model, *a, **k)
-    atomic = lower.model.atomic_model
-    forward = functools.partial(_atomic_outputs, lower, size, atomic._get_forward_wrapper_func())
+    atomic, device = lower.model.atomic_model, device_of(lower.model)
+    if isinstance(given, str):  # on a device a pass that is too large only fails, and is halved
+        given = _ATOMS_ON_HOST if device.on_host or memory.budget() else sys.maxsize
+    executor = Executor(device, given, "max_atoms")
+    forward = functools.partial(_atomic_outputs, lower, executor, atomic._get_forward_wrapper_func())
     with patches.BIAS_FORWARD.replace(lambda: forward, on=atomic):
         return stock(model, *a, **k)
 
@@ -115,53 +147,11 @@ def _changing_bias(
 @contextmanager
 def in_pieces(package: Package, settings: Settings) -> Iterator[None]:
     """The context in which a model's statistics, of its environments and of its bias, run in pieces."""
-    size = _AUTO if isinstance(settings.max_atoms, str) else settings.max_atoms or sys.maxsize
+    size = settings.max_atoms or sys.maxsize
     changing = functools.partial(_changing_bias, package, size)
     with (
         patches.ENVIRONMENT_STATISTICS[package.name].wrap(functools.partial(_environments, package, size)),
         patches.CHANGE_BIAS[package.name].wrap(changing),
         nullcontext() if patches.IS_OLDER else patches.SHARED_CHANGE_BIAS.wrap(changing),
     ):
-        yield
-
-
-def _of_frame(self: Any, coord: Any, types: Any, box: Any) -> tuple[float, list[int]] | None:
-    """Return a frame's least squared distance and most neighbours, or None if it has no pair to count."""
-    coord, box = np.float64(1) * coord, None if box is None else np.float64(1) * box
-    if not neighbours.is_sound(coord, box):
-        return None
-    i, j, shift, distance = neighbours.pairs(coord, box, self.rcut)
-    if box is not None:  # stock does not move atoms into the cell, and misses images of those far outside
-        near = (abs(shift) <= neighbours.images_needed(box, self.rcut)).all(1)
-        i, j, distance = i[near], j[near], distance[near]
-    mixed = self.mixed_types if hasattr(self, "mixed_types") else self.mixed_type
-    kinds = [types[j] >= 0] if mixed else [types[j] == kind for kind in range(self.ntypes)]
-    most = [int(np.bincount(i[kind], minlength=1).max()) for kind in kinds]
-    return (distance.min() ** 2, most) if len(distance) else None
-
-
-def _counts(stock: Callable[..., Any], self: Any, coord: Any, atype: Any, cell: Any) -> Any:
-    """Return each frame's least squared distance and most neighbours. `self` has the cutoff and the types."""
-    if (
-        not isinstance(atype, np.ndarray)
-        or atype.size * atype.shape[1] * 27 ** (cell is not None) <= _MOST_PAIRS
-    ):
-        return stock(self, coord, atype, cell)
-    found = []
-    for at, frame in enumerate(neighbours.frames_of({"coord": coord, "atype": atype, "box": cell})):
-        if not (own := _of_frame(self, *frame)):
-            least, most = stock(self, coord[[at]], atype[[at]], None if cell is None else cell[[at]])
-            own = least.min(), most[0]
-        found.append(own)
-    return np.array([[least] for least, _ in found]), np.array([most for _, most in found])
-
-
-@contextmanager
-def of_neighbours_in_pieces(package: Package) -> Iterator[None]:
-    """The context in which DeePMD-kit's `train` counts neighbours in linear time."""
-
-    def execute(own: Callable[..., Any], self: Any, *given: Any) -> Any:
-        return _counts(own, self, *(package.framework.numpy(v) if is_tensor(v) else v for v in given))
-
-    with patches.COUNT_NEIGHBOURS[package.name].wrap(execute), patches.SHARED_COUNT_NEIGHBOURS.wrap(_counts):
         yield

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ... import Accumulator, Update
+from ...backends import device_of
 from ...passes.runner import Runner
 from ...runs.stopping import Stopper
 from ...runs.updates import Updater, WeightedBatch
@@ -37,7 +38,8 @@ class Updates:
         self.potential, self.weigher = DeepmdPotential(trainer), Weigher(trainer, settings)
         limit, self.packs = settings.passes_under(trainer.zero_stage)
         say = log.debug if trainer.rank else log.info
-        self.runner = Runner(self.potential, limit, training=True, readers=most_workers(), say=say)
+        readers = most_workers(device_of(trainer.wrapper).on_host)
+        self.runner = Runner(self.potential, limit, training=True, readers=readers, say=say)
         self._updater = Updater(
             self.runner,
             stopper,

@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from ... import AccumError
+from ...backends import device_of
 from ...plan import passes
 from ...plan.passes import Part
 from ..data import merging, sampler
@@ -104,7 +105,7 @@ class GlobalFeed:
         self._trainer, self._settings, self._weigher = trainer, settings, Weigher(trainer, settings)
         self._packs, self._pass_atoms = settings.passes_under(trainer.zero_stage)[1], pass_atoms
         lowers, seed = potential.lowers, trainer.origin.seed
-        self._reader = Reader(sources, potential.reaches)
+        self._reader = Reader(sources, potential.reaches, device_of(trainer.wrapper).on_host)
         self._in_atoms = {task for task, lower in lowers.items() if lower.is_local}
         self._as_graphs = set(lowers)
         self._sources = {task: source for (task, training), source in sources.items() if training}

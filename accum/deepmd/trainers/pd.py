@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ... import ConfigError
+from ...runs.ranks import Ranks
 from .. import patches
 from ..data.batch import LoadedBatch
 from ..data.terms import Terms
@@ -65,6 +66,13 @@ class PdSetup(Setup):
         """
         with patches.PD_POOL.wrap(lambda pool, threads: pool(max(1, threads))), true_masked_fill():
             yield
+
+    def join_ranks(self) -> Ranks:
+        import paddle.distributed as dist
+
+        if dist.get_world_size() > 1 and not dist.is_initialized():
+            dist.fleet.init(is_collective=True)
+        return Ranks(self.package.framework, dist.get_rank(), dist.get_world_size())
 
     def constructing(self, origin: Origin) -> Scope:
         """Stock's constructor calls `iter` on its loaders, which starts threads that draw and read frames.

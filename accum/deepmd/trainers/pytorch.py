@@ -12,6 +12,7 @@ from typing import Any
 
 from ... import ConfigError
 from ...runs import files
+from ...runs.ranks import Ranks
 from .. import patches
 from .compute import Compute
 from .monitor import Monitor
@@ -38,13 +39,33 @@ class TorchSetup(Setup):
         import torch.distributed as dist
 
         start, on_cpu = dist.init_process_group, device_of(self.package).type == "cpu"
+
+        def start_once(**_: Any) -> None:
+            if not dist.is_initialized():
+                start("gloo" if on_cpu else "cuda:nccl,cpu:gloo")
+
         try:
-            with patches.INIT_PROCESS_GROUP.replace((lambda **_: start("gloo")) if on_cpu else start):
+            with patches.INIT_PROCESS_GROUP.replace(start_once):
                 yield
         except SystemExit:
             if dist.is_initialized():
                 dist.destroy_process_group()
             raise
+
+    def join_ranks(self) -> Ranks:
+        if "LOCAL_RANK" not in os.environ:
+            return Ranks(self.package.framework)
+        import torch.distributed as dist
+
+        dist.init_process_group()  # as `command` has replaced it
+        return Ranks(self.package.framework, dist.get_rank(), dist.get_world_size())
+
+    def as_loaded(self, arrays: dict[str, Any]) -> dict[str, Any]:
+        """For a GPU the tensors are pinned, so that DeePMD-kit's copies of them do not block."""
+        loaded = super().as_loaded(arrays)
+        if device_of(self.package).type != "cuda":
+            return loaded
+        return {name: v.pin_memory() if hasattr(v, "pin_memory") else v for name, v in loaded.items()}
 
     def constructing(self, origin: Origin) -> Scope:
         """Let a sharded restart go on although a parameter that never had a gradient has no state."""

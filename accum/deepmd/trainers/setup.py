@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ...runs.ranks import Ranks
 from .. import patches
 from ..data.sampler import Sampler, Source
 from ..data.systems import Systems
@@ -52,6 +53,10 @@ class Setup(ABC):
     @abstractmethod
     def command(self) -> Scope:
         """Return the context in which DeePMD-kit's `train` runs."""
+
+    @abstractmethod
+    def join_ranks(self) -> Ranks:
+        """Connect the ranks now, inside `command()`. DeePMD-kit does so only after it has counted neighbours."""
 
     @abstractmethod
     def constructing(self, origin: Origin) -> Scope:
