@@ -13,21 +13,21 @@ setup: .venv/.installed
 demo: setup
 	$(BIN)/python examples/demo.py
 
-# For use while editing: the engine in one process, ranks joined in memory, and what needs no trainer.
+# For use while editing: the engine in one process, ranks joined in memory, and the common code through the toy trainer.
 quick: setup
-	$(BIN)/pytest -q -n 2 -m "not slow" tests/engine tests/plan tests/project/test_layers.py
+	$(BIN)/pytest -q -n 2 -m "not slow" tests/engine tests/plan tests/runs tests/conformance tests/project/test_layers.py
 
 test: setup
 	$(BIN)/pytest -q -n 2
 	@echo "Left out, as they need other environments: make test-mace test-lightning test-deepmd31 test-torch test-oldest test-paddle"
 
-# The engine's conformance suite, each in an environment that holds one framework.
+# The engine's tests, each in an environment that holds one framework.
 test-torch test-oldest test-paddle: test-%: .venv-%/.installed
 	.venv-$*/bin/pytest -q -n 2 tests/engine tests/ranks
 
 # The other trainers and the older DeePMD-kit, each in an environment that adds it to the packages of .venv.
 test-mace test-lightning test-deepmd31: test-%: .venv-%/.installed
-	.venv-$*/bin/python -m pytest -q -n 2 tests/$*_trainer
+	.venv-$*/bin/python -m pytest -q -n 2 tests/$*_trainer $(if $(filter-out deepmd31,$*),tests/conformance)
 
 lint: setup
 	$(BIN)/ruff check .

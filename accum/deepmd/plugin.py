@@ -171,7 +171,7 @@ def _train(variant: Variant, stock_train: Callable[..., None], flags: Mapping[st
     for warning in start.warnings:
         log.warning(warning)
     with (
-        patches.LOAD_INPUT[variant.name].replace(lambda _: content),
+        patches.LOAD_INPUT[variant.name].wrap(lambda *_: content),
         patches.CONVERT_INPUT[variant.name].wrap(with_model),
         variant.setup.command(),
         without_races(),

@@ -114,6 +114,15 @@ class Bench:
             self._known[key] = self.run(**changes)
         return self._known[key]
 
+    @functools.cached_property
+    def dense(self):
+        """The changes to the recipe for two large frames, its run without a limit, and what the frames add to it."""
+        recipe = {"data": self.data(frames.sparse_then_dense()), "frames": 2, "batches": 1, "updates": 2, "large": True}
+        free = self.run(**recipe, max_atoms=10**6)
+        added = free.peak - self.once().peak
+        assert added > 400 << 20, f"the model adds only {added >> 20} MB, which is too little to show anything"
+        return recipe, free, added
+
     def large_batch(self, **changes):
         """The trainer alone, with all the frames in each batch."""
         return self.once(alone=True, batch=4, batches=1, **changes)

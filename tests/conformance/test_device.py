@@ -35,8 +35,8 @@ def test_what_just_fits_runs_whole_within_a_budget_of_kernels_and_waits(bench, o
     assert each_update(ours, "waits") <= each_update(alone, "waits") + 1, ours["steps"][-1]["places"]
 
 
-def test_what_does_not_fit_is_cut_after_the_failure(bench, on_device):
-    _, alone = on_device(alone=True, batch=4, batches=1, quiet=True)
-    run, _ = on_device(alone["peak_memory"] // 4, batch=4, batches=1, quiet=True)
+def test_a_frame_that_needs_four_times_the_device_is_cut_after_the_failure(bench, on_device):
+    recipe, free, added = bench.dense
+    run, _ = on_device(added // 4, **recipe)
     assert "ran out of memory" in run.output
-    run.assert_matches(bench.large_batch())
+    run.assert_matches(free)

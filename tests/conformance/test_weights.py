@@ -34,19 +34,15 @@ def test_two_ranks_share_the_work(bench):
     assert ours.journal("frames")[-1] == 4 * 4
 
 
+@pytest.mark.slow
 def test_a_dense_frame_after_a_sparse_one_stays_within_the_budget(bench):
-    recipe = {
-        "data": bench.data(frames.sparse_then_dense()),
-        "frames": 2,
-        "batches": 1,
-        "updates": 2,
-        "large": True,
-    }
-    free, least = bench.run(**recipe, max_atoms=10**6), bench.once().peak
-    assert free.peak - least > 400 << 20, "the model is too small to show anything"
-    budget = least + (100 << 20) + (free.peak - least) // 2  # with room for two processes that read
-    ours = bench.run(**recipe, environment={"ACCUM_MAX_MEMORY": f"{budget >> 20}M", "NUM_WORKERS": "2"})
-    assert ours.peak < budget < free.peak and "left of ACCUM_MAX_MEMORY" in ours.output
+    """The trainer shuffles, so the sparse frame comes first from one of the two files."""
+    recipe, free, added = bench.dense
+    budget = free.peak - added // 2 + (100 << 20)  # with room for two processes that read
+    environment = {"ACCUM_MAX_MEMORY": f"{budget >> 20}M", "NUM_WORKERS": "2"}
+    for data in (bench.data(frames.sparse_then_dense()[::-1]), recipe["data"]):
+        ours = bench.run(**recipe | {"data": data}, environment=environment)
+        assert ours.peak < budget < free.peak and "left of ACCUM_MAX_MEMORY" in ours.output
     ours.assert_matches(free)
 
 

@@ -66,7 +66,7 @@ class Trainer(ABC):
     def command(self, folder, recipe):
         """Write any input into `folder`. Return the console script, as `module:function`, and its arguments.
 
-        It saves at least after every second update, and with `recipe.large` takes the frames in their order.
+        It saves at least after every second update.
         """
 
     @abstractmethod

@@ -79,6 +79,19 @@ def test_a_save_that_fails_names_the_file_and_the_cause(bench, capsys, monkeypat
     assert job.saved() == [1] and job.checkpoint().is_file() and not list(job.folder.glob(".*.partial"))
 
 
+@only("pt", "pt-expt")
+def test_the_save_that_is_due_comes_before_full_validation(bench, monkeypatch):
+    def run_out(*_, **__):
+        raise MemoryError
+
+    monkeypatch.setattr("deepmd.pt_expt.train.validation.FullValidator.run", run_out)
+    valid = training(validation_data={"systems": bench.data, "batch_size": 1}, save_freq=2)
+    job = bench.job(by_updates(), valid, {"validating": {"full_validation": True, "validation_freq": 2}})
+    with pytest.raises(MemoryError):
+        job.run("accum")
+    assert job.saved() == [2]
+
+
 def test_two_runs_in_one_folder_and_a_task_with_a_space(bench):
     def spaced(config):
         return json.loads(json.dumps(multi_task(config)).replace('"two"', '"ice 2"'))

@@ -97,16 +97,16 @@ def test_stock_restarts_from_ours_and_another_unit_is_refused(bench, capsys):
 
 
 @only("pt", "pd")
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_each_format_of_checkpoint_and_journal_opens(bench, version):
     """Written at position 8 of `by_micro_batches(save_freq=8, disp_freq=4)`."""
     job = bench.job(by_micro_batches(disp_freq=4))
-    shutil.copy(FIXTURES / f"journal-format-{max(version - 1, 1)}.jsonl", job.folder / "accum.jsonl")
+    shutil.copy(FIXTURES / f"journal-format-{1 if version < 3 else 2}.jsonl", job.folder / "accum.jsonl")
     job.run("accum", "--restart", FIXTURES / f"checkpoint-format-{version}.{bench.backend}")
     assert job.journal("micro_steps") == [4, 8, 12, 16]
     assert "goes on from batch 8" in job.log() and "have changed" not in job.log()
     assert ("not trained in this order" in job.log()) == (version == 1)
-    assert job.journal()[-1]["frames"] == (16 if version == 3 else None)
+    assert job.journal()[-1]["frames"] == (16 if version >= 3 else None)
     assert call("accum", "pt", ["plot", "."], job.folder) == 0
 
 

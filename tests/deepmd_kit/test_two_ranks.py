@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 
 from . import systems
-from .jobs import DPA1, SE_A, Bench, Job, by_micro_batches, by_updates, descriptor, multi_task, training
+from .jobs import DPA1, SE_A, Bench, Job, by_micro_batches, by_updates, call, descriptor, multi_task, training
 from .test_matches_stock import SUMMING
 from .test_packing import PACK, ROOT
 from .test_packing import mixed as mixed_sizes
@@ -204,6 +205,14 @@ def test_a_large_batch_is_shared_and_the_log_keeps_its_meaning(case):
     assert all(240 in np.load(case.job.folder / f"rank-{rank}.npz")["atoms"] for rank in (0, 1))
     for key in ("weight", "frames", "atoms", "loss", "grad_norm"):
         assert case.job.journal(key) == pytest.approx(case.expected.journal(key), rel=1e-9)
+
+
+@each(["neighbours"])
+def test_ranks_that_share_the_neighbour_statistics_find_what_stock_does(launched, backend, case):
+    stock = launched(backend)[0].job(descriptor({**SE_A, "sel": "auto"}))
+    call("dp", backend, ["train", "input.json", "-l", "log.txt"], stock.folder)
+    counted = [re.findall(r"Neighbor statistics.*", job.log()) for job in (case.job, stock)]
+    assert counted[0] == counted[1] != [] and "no neighbors" not in case.job.log()
 
 
 @each(["verify"])

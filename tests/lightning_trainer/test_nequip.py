@@ -5,15 +5,17 @@ import logging
 import math
 from unittest import mock
 
+import ase.io
 import pytest
 import torch
 from hydra.utils import instantiate
 from hypothesis import given
 from hypothesis import strategies as st
-from lightning.pytorch.callbacks import LambdaCallback, OnExceptionCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
 from nequip.data import AtomicDataDict
 from nequip.train import EMALightningModule
 from nequip.train.callbacks import LossCoefficientScheduler, SoftAdapt
+from nequip.train.callbacks import TestTimeXYZFileWriter as XYZWriter
 from nequip.utils.global_state import set_global_state
 from torchmetrics import Metric
 
@@ -157,6 +159,43 @@ def test_an_interrupt_inside_a_pass_loses_nothing(path):
         accumulated(path, module_config(), callbacks, enable_checkpointing=True)
     ours = accumulated(path, module_config(), ckpt_path="saved.ckpt")
     assert_same(outcome(ours), outcome(large(path)), of_later_updates)
+
+
+def test_a_restart_from_last_ckpt_keeps_every_step_of_the_plateau_scheduler(path):
+    """The threshold lets no epoch count as better, so that each one halves the rate."""
+    plateau = {"_target_": "torch.optim.lr_scheduler.ReduceLROnPlateau", "patience": 0, "factor": 0.5}
+    scheduler = {"scheduler": plateau | {"threshold": 0.99}, "monitor": "val0_epoch/forces_rmse"}
+    config = module_config(lr_scheduler=scheduler | {"interval": "epoch", "frequency": 1})
+
+    def run(**flags):
+        saver = ModelCheckpoint("kept", save_last=True, monitor="val0_epoch/forces_rmse", save_on_train_epoch_end=False)
+        return accumulated(path, config, [saver], enable_checkpointing=True, **flags)
+
+    run(max_epochs=2)
+    ours, reference = run(max_epochs=4, ckpt_path="kept/last.ckpt"), train(path, BATCH * K, config, max_epochs=4)
+    assert ours.trainer.optimizers[0].param_groups[0]["lr"] == 0.1 / 8
+    assert_same(outcome(ours), outcome(reference), lambda step, name: step > 6 and "loss_step" in name)
+
+
+def test_a_set_in_which_only_some_frames_carry_a_stress(frames):
+    data = [{k: v for k, v in each.items() if k != "stress" or v.isfinite().all()} for each in frames]
+    assert 0 < sum("stress" in each for each in data) < len(data)
+    ours = accumulated(Loader(data), module_config(), batch_size=None, accumulate_grad_batches=BATCH * K)
+    reference = train(Loader(batches_of(frames, BATCH * K)), None, module_config())
+    assert_same(outcome(ours), outcome(reference), lambda step, name: "loss_step" in name)
+
+
+def test_the_test_writer_gets_its_extra_fields_from_cut_frames(path):
+    written = {}
+    for name, callbacks in {"alone": [], "cut": [Accumulate(max_atoms=7)]}.items():
+        writer = XYZWriter(name, extra_fields=["node_features", "atomic_energy"], chemical_symbols=potentials.TYPES)
+        module = train(path, BATCH, module_config(), [*callbacks, writer], max_epochs=1)
+        module.trainer.test(module, module.trainer.datamodule, verbose=False)
+        written[name] = ase.io.read(f"{name}_dataset0.xyz", ":")
+    assert len(written["cut"]) == len(ATOMS)
+    for ours, theirs in zip(written["cut"], written["alone"], strict=True):
+        assert "node_features" in theirs.arrays
+        torch.testing.assert_close(ours.arrays, theirs.arrays, rtol=0, atol=1e-7)
 
 
 def of_later_updates(step, name):

@@ -88,7 +88,7 @@ def test_a_saved_window_goes_on_under_another_length():
     assert_same(ours, fit(Net(), [torch.cat(batches()[:4]), *joined(batches()[4:], 2)], max_epochs=1))
 
 
-@pytest.mark.parametrize("number", [1, 2])
+@pytest.mark.parametrize("number", [1, 2, 3])
 def test_every_format_loads(number):
     """Each was saved two batches into a window. In format 1 a plain loss has the weight 1."""
     data = batches([3] * 10)

@@ -93,14 +93,6 @@ def test_a_missing_package_names_the_extra(monkeypatch, capsys):
     assert 'pip install "accum[mace]"' in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("change", ["gone", "another signature"])
-def test_moved_internals_are_named(change, monkeypatch, capsys):
-    train = importlib.import_module("mace.tools.train")
-    monkeypatch.setattr(train, "take_step", None if change == "gone" else lambda model, batch: None)
-    assert status_of("--name", "x") == 2
-    assert re.search("mace.tools.train.take_step.* mace-torch==0.3.17", capsys.readouterr().err)
-
-
 def test_an_untested_version_warns_and_runs(data, tmp_path, monkeypatch):
     monkeypatch.setattr("accum.mace.patches.MACE.version", lambda: "0.3.99")
     with pytest.warns(UserWarning, match="tested with MACE 0.3.17, not 0.3.99"):

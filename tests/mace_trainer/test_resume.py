@@ -1,20 +1,23 @@
-"""Stopping and going on, the folder, the journal, `plot` and `--verify`."""
+"""Stopping and going on, the folder, the journal and `plot`."""
 
+import errno
 import itertools
 import json
 import os
+import re
 import shutil
 import signal
 import sys
 import time
 from pathlib import Path
 
+import ase.io
 import launch
 import pytest
 import torch
 from filelock import FileLock, Timeout
 
-from accum import ConfigError, cli
+from accum import AccumError, ConfigError, cli
 from accum.mace import curves, loop, potential, run_files, step
 from accum.runs import files, plot
 
@@ -132,9 +135,6 @@ def test_a_finished_run_other_flags_damage_and_a_fresh_start(small, tmp_path, ca
     for flag in ("--r_max=3.0", "--lr=0.5", "--acc_freq=2", f"--train_file={small / 'other.xyz'}"):
         with pytest.raises(ConfigError, match=f"{flag.split('=')[0]} is .* was trained with"):
             run(accum_mace, folder, [*argv, flag])
-    shutil.copy(small / "other.xyz", tmp_path / "train.xyz")
-    with pytest.raises(ConfigError, match="of 9 frames and now 4"):
-        run(accum_mace, folder, [*argv, f"--train_file={tmp_path / 'train.xyz'}", "--max_num_epochs=3"])
     assert contents(folder) == before
 
     os.truncate(folder / "checkpoints" / "tiny_run-123_update-6.accum", 500)
@@ -157,12 +157,55 @@ def test_resume_takes_over_a_run_of_maces_own(small, tmp_path):
     assert_same(run(accum_mace, tmp_path / "accum", arguments(small, **more, resume=True)), reference)
 
 
-def test_the_first_format_of_state_opens(small, tmp_path):
-    """Written after update 2 of this command."""
+def test_a_run_that_was_taken_over_keeps_its_plateau_scheduler_through_a_requeue(small, tmp_path):
+    flags = {"batch_size": 3, "lr": 0.3, "scheduler_patience": 1}
+    run(stock, tmp_path / "stock", arguments(small, **flags, max_num_epochs=1))
+    shutil.copytree(tmp_path / "stock", folder := tmp_path / "accum")
+    reference = run(stock, tmp_path / "stock", arguments(small, **flags, max_num_epochs=6, restart_latest=True))
+    argv = arguments(small, **flags, max_num_epochs=6, resume=True)
+    interrupted(folder, argv, step.Step, "take", 5, terminate)
+    assert_same(run(accum_mace, folder, argv), reference)
+    assert min(journal(folder, "lr")) < 0.3, "the plateau scheduler should act"
+
+
+def test_on_changed_data_the_log_shows_the_e0s_in_use(small, tmp_path):
+    data, folder = shutil.copytree(small, tmp_path / "data"), tmp_path / "run"
+    argv = arguments(data, batch_size=3, resume=True, E0s="average")
+    interrupted(folder, argv, step.Step, "take", 4, terminate)
+    frames = ase.io.read(data / "train.xyz", ":")
+    for atoms in frames:
+        atoms.info["REF_energy"] += 4.8 * len(atoms)
+    ase.io.write(data / "train.xyz", frames)
+    run(accum_mace, folder, argv)
+    log = (folder / "logs" / "tiny_run-123.log").read_text()
+    in_use = torch.load(folder / "tiny.model", weights_only=False).atomic_energies_fn.atomic_energies
+    shown = re.findall(r"\d+: (-?\d+\.\d+)", [line for line in log.splitlines() if "E0s" in line][-1])
+    assert "train.xyz has changed" in log
+    assert list(map(float, shown)) == pytest.approx(in_use.ravel().tolist(), abs=1e-5)
+
+
+def test_a_final_model_that_cannot_be_written_is_named(small, tmp_path, monkeypatch):
+    def save(content, *given, real=torch.save, **named):
+        if isinstance(content, torch.nn.Module):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        real(content, *given, **named)
+
+    argv = arguments(small, batch_size=3, max_num_epochs=1, resume=True)
+    with monkeypatch.context() as patch, pytest.raises(AccumError, match=r"\.model.*No space left"):
+        patch.setattr(torch, "save", save)
+        run(accum_mace, tmp_path, argv)
+    assert not list(tmp_path.rglob("*.model"))
+    run(accum_mace, tmp_path, argv)
+    assert (tmp_path / "tiny.model").exists()
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_every_format_of_state_opens(number, small, tmp_path):
+    """Each was written after update 2 of this command."""
     argv = arguments(small, batch_size=3, resume=True, hidden_irreps="2x0e")
     (tmp_path / "old" / "checkpoints").mkdir(parents=True)
     shutil.copy(
-        FIXTURES / "mace-state-format-1.accum", tmp_path / "old/checkpoints/tiny_run-123_update-2.accum"
+        FIXTURES / f"mace-state-format-{number}.accum", tmp_path / "old/checkpoints/tiny_run-123_update-2.accum"
     )
     again, whole = run(accum_mace, tmp_path / "old", argv), run(accum_mace, tmp_path / "whole", argv)
     assert sum(record["mode"] == "opt" for record in again.records) == 4
@@ -196,7 +239,9 @@ def test_a_second_run_is_refused_and_one_of_another_name_is_not(small, tmp_path)
     ]
     assert tiny.columns["rmse_f_val"] == dict(zip([0, 3, 6], errors, strict=True))
     axes = {axis.get_title(): axis for axis in plot.draw([tiny]).axes}
-    assert {"rmse_e_per_atom", "loss", "peak memory (bytes)"} <= axes.keys()
+    assert {"rmse_e_per_atom", "loss", "peak memory"} <= axes.keys()
+    assert axes["rmse_f"].get_ylabel() == "eV/Å" and axes["peak memory"].get_ylabel() == "MB"
+    assert 100 < axes["peak memory"].lines[0].get_ydata()[0] < 10_000
     assert axes["rmse_f"].lines[0].get_xdata().tolist() == [0, 9, 18]
     assert cli.main(["plot", str(tmp_path), "-o", str(tmp_path / "a.png")]) == 0
 
@@ -216,21 +261,6 @@ def test_bad_data_writes_nothing(flags, message, data, tmp_path):
     with pytest.raises(ConfigError, match=message):
         run(accum_mace, tmp_path, arguments(data, **flags))
     assert not list(tmp_path.iterdir())
-
-
-def test_verify_passes_writes_nothing_and_catches_a_mismatch(small, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    statuses = []
-    for flags in ({}, {"acc_freq": 2, "batch_size": 3}, {"max_atoms": 3}):
-        run(lambda argv: statuses.append(accum_mace(argv)), tmp_path, arguments(small, verify=True, **flags))
-        output = capsys.readouterr().out
-        assert "6 frames in" in output and " pieces, against MACE's own step" in output and ": OK" in output
-    of_batch = training.losses.of_batch
-    monkeypatch.setattr(
-        training.losses, "of_batch", lambda *given: lambda out: of_batch(*given)(out) * 1.000001
-    )
-    run(lambda argv: statuses.append(accum_mace(argv)), tmp_path, arguments(small, verify=True))
-    assert "MISMATCH" in capsys.readouterr().out and statuses == [0, 0, 0, 1] and not list(tmp_path.iterdir())
 
 
 def test_the_real_command_saves_at_a_sigterm_to_all_its_processes(small, tmp_path):

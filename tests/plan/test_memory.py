@@ -54,7 +54,7 @@ def test_slurms_memory_is_shared_among_the_ranks_of_a_node(name, others, share, 
     held = psutil.Process().memory_info().rss // MB
     for variable, value in {name: str((held + 200) * share), **others}.items():
         monkeypatch.setenv(variable, value)
-    assert memory.host_room() == (pytest.approx(200 * MB, abs=20 * MB), name)
+    assert memory.host_room()[:2] == (pytest.approx(200 * MB, abs=20 * MB), name)
     monkeypatch.setenv(name, "0")  # all of the node's
     assert memory.host_room().bound != name
 
@@ -66,7 +66,7 @@ def test_the_address_space_counts():
         room = memory.host_room()
     finally:
         resource.setrlimit(resource.RLIMIT_AS, before)
-    assert room == (pytest.approx(200 * MB, abs=20 * MB), "the limit of the address space")
+    assert room[:2] == (pytest.approx(200 * MB, abs=20 * MB), "the limit of the address space")
 
 
 def learnt(room, weight_bytes=0, **cost):
@@ -87,3 +87,52 @@ def test_a_batch_that_fits_stays_whole_and_another_is_cut_no_larger_than_pays():
     assert limit.best < 200 < 500 < limit.fits
     assert limit.cut([10] * 50) == [slice(0, 50)]
     assert all(10 * (piece.stop - piece.start) <= limit.best for piece in limit.cut([10] * 200))
+
+
+@pytest.mark.parametrize(
+    ("variables", "ranks"),
+    [({"LOCAL_WORLD_SIZE": 1, "WORLD_SIZE": 16}, 1), ({"WORLD_SIZE": 16}, 16), ({}, 1)],
+    ids=["one rank on each of 16 nodes", "a launcher that does not say", "no launcher"],
+)
+def test_a_host_is_divided_among_its_own_ranks(variables, ranks, monkeypatch):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, str(value))
+    assert memory.local_ranks() == ranks
+
+
+def test_the_cores_are_divided_among_the_ranks_that_share_them(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(32))
+    monkeypatch.setenv("SLURM_STEP_TASKS_PER_NODE", "8")
+    assert memory.cores() == 32
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    assert memory.cores() == 8
+
+
+@pytest.mark.parametrize(
+    ("text", "megabytes"), [("1300M", 1300), ("1300", 1300), (" 1.5 g ", 1536), ("20GiB", 20480), ("2GB", 2048)]
+)
+def test_a_budget_as_users_type_it(text, megabytes, monkeypatch):
+    monkeypatch.setenv(memory.BUDGET, text)
+    assert memory.budget() == megabytes * MB
+
+
+def on_device():
+    """Each unit of a pass's size takes 1 MB of 1,000."""
+    limit = Limit("auto")
+    limit.learn(Cost(10, 10 * MB), Room(1000 * MB, "", recovers=True), 0, False, 1)
+    return limit
+
+
+def test_on_a_device_a_batch_is_tried_whole_and_cut_only_once_it_has_failed():
+    limit = on_device()
+    assert limit.estimate == 800 and limit.cut([10] * 95) == [slice(0, 95)]
+    limit.ran_out(1100)
+    assert limit.cut([10] * 95) == [slice(0, 95)] and len(limit.cut([10] * 110)) > 1
+    limit.ran_out(600)  # below the estimate, which was therefore wrong
+    assert limit.fits == limit.estimate == 300
+
+
+@pytest.mark.parametrize(("taken", "estimate"), [(50, 1600), (200, 400)])
+def test_real_passes_correct_the_estimate_in_both_directions(taken, estimate):
+    (limit := on_device()).correct(100, taken * MB)
+    assert limit.estimate == pytest.approx(estimate)

@@ -59,7 +59,7 @@ class DeePMD(Trainer):
         config["learning_rate"]["stop_lr"] = 0.0099
         training = config["training"]
         training["training_data"]["batch_size"] = recipe.batch
-        training |= {"numb_steps": recipe.updates, "disp_freq": 1, "save_freq": 2, "seed": SEED}
+        training |= {"numb_steps": recipe.updates, "disp_freq": 1, "save_freq": 2, "seed": 1}
         if recipe.quiet:
             training |= {"disp_freq": 100, "save_freq": 100}
         elif not recipe.large:
@@ -77,7 +77,7 @@ class DeePMD(Trainer):
             f"--{self._backend}",
             command,
             "input.json",
-            "--skip-neighbor-stat",
+            *["--skip-neighbor-stat"] * (recipe.ranks == 1),
             *["--resume"] * recipe.resume,
         ]
 
@@ -89,5 +89,4 @@ class DeePMD(Trainer):
         return int(best.name.split("-")[1].split(".")[0])
 
 
-SEED = 1  # with which the first batch is the first of two frames
 TRAINERS = {f"deepmd_{backend.replace('-', '_')}": DeePMD(backend) for backend in DESCRIPTORS}

@@ -4,7 +4,7 @@ from ..frames import write_xyz
 from ..trainer import Trainer
 
 SMALL = {"r_max": 3.0, "hidden_irreps": "4x0e", "radial_MLP": "[8]", "max_ell": 1, "correlation": 2}
-LARGE = {"r_max": 5.0, "hidden_irreps": "16x0e", "radial_MLP": "[64]", "max_ell": 2, "shuffle": "False"}
+LARGE = {"r_max": 5.0, "hidden_irreps": "16x0e", "radial_MLP": "[64]", "max_ell": 2}
 
 
 class Mace(Trainer):

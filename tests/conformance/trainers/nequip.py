@@ -32,7 +32,7 @@ class Nequip(Trainer):
                 {"_target_": f"{transforms}.ChemicalSpeciesToAtomTypeMapper", "model_type_names": SYMBOLS},
                 {"_target_": f"{transforms}.NeighborListTransform", "r_max": cutoff},
             ],
-            "train_dataloader": {**loader, "batch_size": recipe.batch, "shuffle": not recipe.large},
+            "train_dataloader": {**loader, "batch_size": recipe.batch, "shuffle": True},
             "val_dataloader": {**loader, "batch_size": 2},
         }
 
