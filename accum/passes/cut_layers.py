@@ -65,8 +65,9 @@ class Cutter:
 
     def _cut(self, ops: Adapter, graph: Graph, like: Tensor) -> list[Subgraph]:
         """A model's layers mostly run on one graph, and then they share its subgraphs."""
+        fields: list[Any] = list(graph)
         last, count = self._graph, graph.counts().centres
-        if type(last) is not type(graph) or not all(map(np.array_equal, last, graph)):
+        if len(last) != len(fields) or not all(map(np.array_equal, last, fields)):
             bounds = sorted({0, *range(self.kept_atoms(count), count, self._atoms), count})
             self._graph, self._pieces = graph, [on_device(ops, piece, like) for piece in graph.cut(bounds)]
         return self._pieces
