@@ -28,7 +28,7 @@ from .data import cells
 from .data.reader import without_races
 from .input import checks, reading, settings
 from .internals import log
-from .passes import statistics
+from .passes import neighbour_statistics
 from .run import building, starting
 from .run.attaching import attach
 from .run.starting import StartingPoint
@@ -171,12 +171,12 @@ def _train(variant: Variant, stock_train: Callable[..., None], flags: Mapping[st
     for warning in start.warnings:
         log.warning(warning)
     with (
-        patches.LOAD_INPUT[variant.name].replace(lambda _: content),
+        patches.LOAD_INPUT[variant.name].wrap(lambda *_: content),
         patches.CONVERT_INPUT[variant.name].wrap(with_model),
         variant.setup.command(),
         without_races(),
         cells.of_either_handedness(variant.name),
-        statistics.of_neighbours_in_pieces(variant),
+        neighbour_statistics.in_linear_time(variant, variant.setup.join_ranks),
     ):
         stock_train(**{name: start.flags.get(name, v) for name, v in {"restart": None, **flags}.items()})
 
