@@ -45,6 +45,7 @@ bench: setup .venv-mace/.installed .venv-lightning/.installed
 	.venv-mace/bin/python benchmarks/mace_memory.py $(DATA)/water
 	.venv-mace/bin/python benchmarks/mace_ranks.py $(DATA)/solvent
 	.venv-lightning/bin/python benchmarks/nequip_error.py $(DATA)
+	$(BIN)/python benchmarks/inference.py
 	$(BIN)/python benchmarks/time_to_error.py $(DATA)
 	$(if $(AGAINST),$(BIN)/python benchmarks/against.py --against $(AGAINST) --count)
 	$(BIN)/python benchmarks/kernels.py

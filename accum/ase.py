@@ -41,8 +41,8 @@ def _cutter_for(calculator: Any, max_atoms: int | str | None) -> _Cutter:
 
             return deepmd.Cutter(calculator, max_atoms)
     raise ConfigError(
-        f"calculator is a {type(calculator).__name__}; pass the ASE calculator of DeePMD-kit, MACE or NequIP. "
-        "In a sum of calculators, as with a dispersion correction, wrap the model's own and then add the others."
+        f"calculator is a {type(calculator).__name__}; pass the ASE calculator of DeePMD-kit, MACE or NequIP."
+        " In a sum of calculators, wrap the model's own and then add the others."
     )
 
 
@@ -61,6 +61,9 @@ class InPieces(Calculator):  # type: ignore[misc]
     attributes and methods are reached through this one. It keeps its own results, and can still be used.
     """
 
+    atoms: Any
+    results: dict[str, Any]
+
     def __init__(self, calculator: Any, max_atoms: int | str | None = "auto") -> None:
         memory.budget()  # which raises if it cannot be read
         self._max_atoms = _checked(max_atoms)
@@ -75,7 +78,7 @@ class InPieces(Calculator):  # type: ignore[misc]
         calculator = self.calculator
         with replaced(calculator, "atoms", self.atoms), replaced(calculator, "results", self.results):
             yield
-            vars(self).update(atoms=calculator.atoms, results=calculator.results)
+            self.atoms, self.results = calculator.atoms, calculator.results
 
     def calculate(
         self,

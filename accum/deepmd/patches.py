@@ -259,7 +259,7 @@ LOAD_MODEL = {
 EVAL_FUNC = _one("<evaluator>._eval_func", "inner_func numb_test natoms", _IN_PASSES)
 EVAL_DESCRIPTOR = _one("<evaluator>.eval_descriptor", "coords cells atom_types ...", _IN_PASSES)
 EVALUATED = _one("<evaluator>.dp", None, "A rebuilt model stands in for one in TorchScript.", ["pt", "pd"])
-for _backends, _name, _parameters in (
+for _on, _name, _parameters in (
     (_ALL, "_eval_model", "coords cells atom_types fparam aparam request_defs ..."),
     (_ALL, "_get_output_shape", "odef nframes natoms"),
     (["pt"], "model_def_script", None),
@@ -267,7 +267,7 @@ for _backends, _name, _parameters in (
     (["pt_expt"], "_dpmodel", None),
     (["pt_expt"], "metadata", None),
 ):
-    _one(f"<evaluator>.{_name}", _parameters, "accum's hook uses it.", _backends)
+    _one(f"<evaluator>.{_name}", _parameters, "accum's hook uses it.", _on)
 COMMON_LOWER = _one("<model>.forward_common_lower", None, "A compressed model runs its own.", ["pt"])
 DESCRIPTOR_FORWARD = _one("<descriptor>.forward", None, "Its result is what `eval-desc` writes.")
 VALIDATOR_PREDICT = _one(

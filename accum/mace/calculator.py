@@ -57,8 +57,8 @@ class Cutter:
             )
         if any(hasattr(model, "magmom_mace") for model in models):
             raise ConfigError(
-                "A self-consistent magnetic model keeps its moments from one call to the next, so accum cannot "
-                "measure it. Use this calculator by itself."
+                "A self-consistent magnetic model keeps its moments from one call to the next, so accum "
+                "cannot measure it. Use this calculator by itself."
             )
         self._members = [_Member(model, max_atoms) for model in {id(m): m for m in models}.values()]
 

@@ -26,8 +26,8 @@ class Cutter:
         is_eager = any(hasattr(module, "is_compile_graph_model") for module in model.modules())
         if isinstance(model, torch.jit.ScriptModule) or not is_eager:
             raise ConfigError(
-                "The calculator's model is compiled, so accum cannot cut its layers. Load the checkpoint or the "
-                'package that it was compiled from: NequIPCalculator._from_saved_model("model.nequip.zip").'
+                "The calculator's model is compiled, so accum cannot cut its layers. Load the checkpoint or "
+                'the package that it came from: NequIPCalculator._from_saved_model("model.nequip.zip").'
             )
         extra = patches.EXTRA_OUTPUTS
         reads_more = extra.original(type(calculator)) is not extra.original(NequIPCalculator)

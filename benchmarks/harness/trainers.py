@@ -70,7 +70,7 @@ def _water(job: Job, data: Path, count: int) -> Arrays:
     }
 
 
-def _write_xyz(path: Path, arrays: Arrays) -> None:
+def write_xyz(path: Path, arrays: Arrays) -> None:
     lines = []
     for coord, box, force, energy in zip(*map(arrays.get, ("coord", "box", "force", "energy")), strict=True):
         columns = "species:S:1:pos:R:3:REF_forces:R:3"
@@ -89,10 +89,10 @@ def _write_xyz(path: Path, arrays: Arrays) -> None:
 def _write_frames(job: Job, data: Path, folder: Path) -> int:
     """Writes train.xyz and a small valid.xyz, and returns the number of epochs."""
     epoch = job.epoch or job.updates
-    _write_xyz(folder / "train.xyz", _water(job, data, job.batch * epoch))
+    write_xyz(folder / "train.xyz", _water(job, data, job.batch * epoch))
     frame, few = inputs.large_water(data / "water", 1), [0, 1, 64, 65, 66, 67]  # two molecules
     frame |= {name: frame[name].reshape(-1, 3)[few].reshape(1, -1) for name in ("coord", "force")}
-    _write_xyz(folder / "valid.xyz", frame | {"types": frame["types"][few]})
+    write_xyz(folder / "valid.xyz", frame | {"types": frame["types"][few]})
     return math.ceil(job.updates / epoch)
 
 

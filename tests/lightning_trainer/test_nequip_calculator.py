@@ -10,15 +10,18 @@ from nequip.utils.global_state import set_global_state
 
 from accum import ConfigError
 from accum.ase import InPieces
-from accum.nequip.layers import Stage
+from accum.nequip.layers import _Stage
 
 from .potentials import CUTOFF, MODELS, TYPES
 
 
 def calculator_of(name, kind=NequIPCalculator):
     set_global_state()
-    transforms = [ChemicalSpeciesToAtomTypeMapper(model_type_names=TYPES), NeighborListTransform(r_max=CUTOFF)]
-    return kind(instantiate(MODELS[name]).eval(), "cpu", transforms=transforms)
+    transforms = [
+        ChemicalSpeciesToAtomTypeMapper(model_type_names=TYPES),
+        NeighborListTransform(r_max=CUTOFF),
+    ]
+    return kind(instantiate(MODELS[name], _convert_="all", _recursive_=False).eval(), "cpu", transforms=transforms)
 
 
 @pytest.fixture
@@ -26,11 +29,11 @@ def widths(monkeypatch):
     """The atoms that receive messages in each piece of a layer."""
     seen = []
 
-    def forward(self, nodes, edges, edge_index, real=Stage.forward):
-        seen.append(len(edge_index[1].unique()))
-        return real(self, nodes, edges, edge_index)
+    def call(self, piece, *given, real=_Stage._call):
+        seen.append(len(piece.centres))
+        return real(self, piece, *given)
 
-    monkeypatch.setattr(Stage, "forward", forward)
+    monkeypatch.setattr(_Stage, "_call", call)
     return seen
 
 

@@ -59,9 +59,9 @@ def widths(monkeypatch):
     """The atoms of each call of a product block."""
     seen, block = [], modules.EquivariantProductBasisBlock
 
-    def forward(self, node_feats, *given, real=block.forward, **named):
+    def forward(self, node_feats, sc, node_attrs, real=block.forward):
         seen.append(len(node_feats))
-        return real(self, node_feats, *given, **named)
+        return real(self, node_feats, sc, node_attrs)
 
     monkeypatch.setattr(block, "forward", forward)
     return seen
@@ -111,7 +111,9 @@ def test_mace_eval_writes_what_mace_does(models, widths, tmp_path, monkeypatch, 
     flags = [f"--configs={tmp_path}/in.xyz", f"--model={models[0]}", "--batch_size=4", "--compute_stress"]
     flags += ["--return_node_energies", "--return_descriptors"]
     written = []
-    monkeypatch.setattr(ase.io, "write", lambda path, images, **_: written.append(images))  # in all its digits
+    monkeypatch.setattr(
+        ase.io, "write", lambda path, images, **_: written.append(images)
+    )  # in all its digits
     monkeypatch.setattr(sys, "argv", ["mace_eval_configs", *flags, "--output=out.xyz"])
     with default_dtype("float64"):
         mace.cli.eval_configs.main()

@@ -1,1 +1,1 @@
-"""Runs a trained model of DeePMD-kit's within the limit of memory: its commands, calculator and validation."""
+"""Runs a trained model of DeePMD-kit's within the limit: its commands, calculator and validation."""

@@ -17,6 +17,6 @@ class Cutter(Evaluator):
             super().__init__(calculator.dp.deep_eval, max_atoms, "max_atoms", shows_progress=False)
         except CannotCut as why:
             raise ConfigError(
-                f"The calculator's model cannot be cut, because {why}. If it is frozen or compressed, load the "
-                'checkpoint that it came from: DP("model.ckpt.pt"). Otherwise use the calculator by itself.'
+                f"The calculator's model cannot be cut, because {why}. If it is frozen or compressed, load "
+                'the checkpoint, as in DP("model.ckpt.pt"). Otherwise use the calculator by itself.'
             ) from None

@@ -1,4 +1,4 @@
-"""`accum test`, `model-devi`, `eval-desc`, `change-bias` and `neighbor-stat`: `dp`'s own, within the limit."""
+"""`accum test`, `model-devi`, `eval-desc`, `change-bias` and `neighbor-stat`: `dp`'s own, in pieces."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ..data import cells
 from ..data.reader import without_races
 from ..input.settings import Settings
 from ..internals import log
-from ..passes import statistics
+from ..passes import neighbour_statistics, statistics
 from ..trainers import VARIANTS, Variant
 from .evaluator import Evaluator, say_it_runs_whole
 from .models import CannotCut
@@ -50,7 +50,9 @@ def main(command: str, argv: list[str]) -> int:
             stack.enter_context(without_races())
         if command in patches.LOAD_MODEL:  # whose backend is that of the model's file
             if max_atoms is not None:
-                stack.enter_context(patches.LOAD_MODEL[command].wrap(functools.partial(_load, stack, max_atoms)))
+                stack.enter_context(
+                    patches.LOAD_MODEL[command].wrap(functools.partial(_load, stack, max_atoms))
+                )
         elif variant:
             _hook_statistics(stack, command, variant, max_atoms)
         elif isinstance(max_atoms, int) or memory.budget():
@@ -99,7 +101,7 @@ def _hook_statistics(stack: ExitStack, command: str, variant: Variant, max_atoms
             return change(model, *given, **named)
 
     if command == "neighbor-stat":
-        stack.enter_context(statistics.of_neighbours_in_pieces(variant))
+        stack.enter_context(neighbour_statistics.in_linear_time(variant))
         stack.enter_context(patches.COUNT_NEIGHBOURS[variant.name].wrap(counting_neighbours))
     else:
         stack.enter_context(patches.CHANGE_BIAS[variant.name].wrap(counting_passes))

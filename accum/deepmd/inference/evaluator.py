@@ -1,11 +1,11 @@
-"""The one hook under DeePMD-kit's `DeepEval`. Its commands and its ASE calculator all evaluate through that."""
+"""The one hook under DeePMD-kit's `DeepEval`, through which its commands and its ASE calculator evaluate."""
 
 from __future__ import annotations
 
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from ..data import cells
 from ..internals import log
 from ..passes.potential import searches_in_linear_time
 from ..trainers import VARIANTS, Variant
+from ..trainers.pd import true_masked_fill
 from .models import CannotCut, Loaded, for_descriptors, loaded_by
 from .potential import Array, Arrays, ModelPotential
 from .predictor import Predictor, arrays_of
@@ -44,7 +45,9 @@ class Evaluator:
         self._is_running_stock = False
 
     def _predictor_of(self, loaded: Loaded) -> Predictor:
-        is_linear = bool(getattr(self._stock, "_nlist_builder", None)) or searches_in_linear_time(loaded.model)
+        is_linear = bool(getattr(self._stock, "_nlist_builder", None)) or searches_in_linear_time(
+            loaded.model
+        )
         potential = ModelPotential(loaded.model, loaded.lower, is_linear)
         return Predictor(potential, *self._options, one_fparam=loaded.is_scripted)
 
@@ -53,6 +56,7 @@ class Evaluator:
         with (
             patches.EVAL_FUNC.wrap(self._eval_func, on=self._stock),
             patches.EVAL_DESCRIPTOR.wrap(self._eval_descriptor, on=self._stock),
+            true_masked_fill() if self._variant.name == "pd" else nullcontext(),  # DPA-3's forces need it
         ):
             yield
 
@@ -100,7 +104,9 @@ class Evaluator:
             say_it_runs_whole(why)
             return None
 
-    def _eval_descriptor(self, method: Any, coords: Array, cells: Any, atom_types: Array, **others: Any) -> Any:
+    def _eval_descriptor(
+        self, method: Any, coords: Array, cells: Any, atom_types: Array, **others: Any
+    ) -> Any:
         named = {"coords": coords, "cells": cells, "atom_types": atom_types, **others}
         arrays, by_stock = _arrays_in(named), functools.partial(self._by_stock, method, named)
         if self._of_descriptors is None:

@@ -47,7 +47,7 @@ def _of_pd(evaluator: Any, package: Package) -> Loaded:
 
 
 def _of_pt_expt(evaluator: Any, package: Package) -> Loaded:
-    """A frozen file holds the model's own description beside the exported graph, and DeePMD-kit loads both."""
+    """A frozen file holds the model's description beside the exported graph, and DeePMD-kit loads both."""
     model, kind = evaluator._dpmodel, evaluator.metadata.get("lower_input_kind", "nlist")
     if model is None:
         raise CannotCut("the frozen file holds no definition to rebuild it from")

@@ -74,7 +74,11 @@ class Frames:
     def run(self, graph: Graph, extras: Extras) -> Rows:
         """A sample keeps its graph in any case, since the tensors that it saves tell what a pass takes."""
         derivatives = any("_derv_" in name for name in self.request.names)
-        with nullcontext() if derivatives or self.potential.is_measuring else self.lower.framework.lib.no_grad():
+        with (
+            nullcontext()
+            if derivatives or self.potential.is_measuring
+            else self.lower.framework.lib.no_grad()
+        ):
             return self.lower.run(graph, extras, derivatives)
 
     def completed(self, sums: Tensors) -> Tensors:
@@ -115,8 +119,8 @@ class ModelPotential(Potential[Frames]):
         """A tensor of the coordinates' dtype and device."""
 
     def _search(self, arrays: Arrays) -> list[Graph] | None:
-        places = {name: arrays[name].astype(self._precision) for name in ("coord", "box") if name in arrays}
-        found = neighbours.of_batch({**arrays, **places}, self.reach)
+        places = {name: v.astype(self._precision) for name, v in arrays.items() if name in ("coord", "box")}
+        found = neighbours.of_batch(dict(arrays, **places), self.reach)
         return [graph for graph in found if graph] if all(found) else None
 
     def prepare(self, request: Request, arrays: Arrays, counts: Counts | None = None) -> Frames | None:
@@ -142,7 +146,7 @@ class ModelPotential(Potential[Frames]):
         return dataclasses.replace(frames, counts=counts, by_stock=True)
 
     def quicker_form(self, batch: Frames) -> Frames | None:
-        """DeePMD-kit's own code may be compiled. Where neighbours tie for a place, it also chooses its own."""
+        """DeePMD-kit's own code may be compiled. Where neighbours tie for a place, it chooses its own."""
         if batch.request.is_one_frame or any(isinstance(graph, TiedGraph) for graph in batch.graphs()):
             return self._for_stock(batch)
         return None
