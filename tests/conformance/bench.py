@@ -117,10 +117,18 @@ class Bench:
     @functools.cached_property
     def dense(self):
         """The changes to the recipe for two large frames, its run without a limit, and what the frames add to it."""
-        recipe = {"data": self.data(frames.sparse_then_dense()), "frames": 2, "batches": 1, "updates": 2, "large": True}
+        recipe = {
+            "data": self.data(frames.sparse_then_dense()),
+            "frames": 2,
+            "batches": 1,
+            "updates": 2,
+            "large": True,
+        }
         free = self.run(**recipe, max_atoms=10**6)
         added = free.peak - self.once().peak
-        assert added > 400 << 20, f"the model adds only {added >> 20} MB, which is too little to show anything"
+        assert added > 400 << 20, (
+            f"the model adds only {added >> 20} MB, which is too little to show anything"
+        )
         return recipe, free, added
 
     def large_batch(self, **changes):

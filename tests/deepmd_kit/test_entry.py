@@ -71,7 +71,7 @@ def test_plain_dp_uses_accum_with_the_key(bench, declared):
 def test_a_script_that_never_names_accum_gets_it_with_the_key(bench, declared):
     job = bench.job(by_updates())
     launch.run([sys.executable, "-c", SCRIPT], job.folder, **declared)
-    assert job.journal("micro_steps")[-1] == 16
+    assert job.journal("weight")[-1] == 16
 
 
 @only("pt")

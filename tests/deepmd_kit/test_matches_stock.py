@@ -57,7 +57,7 @@ def test_a_remainder_is_flushed_at_its_own_size(bench):
     bench.change({"learning_rate": {"stop_lr": 0.01}})
     ours = bench.accum(training(numb_steps=6, acc_freq=4, disp_freq=1))
     ours.assert_matches(bench.stock(training(numb_steps=2)))
-    assert ours.journal("micro_steps") == [4, 6]
+    assert ours.journal("weight") == [4, 6]
 
 
 def fitting(kind, loss, **keys):

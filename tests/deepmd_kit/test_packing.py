@@ -23,7 +23,7 @@ from .jobs import (
 )
 from .test_matches_stock import LOSSES, SPIN, SUMMING, TORCH, cases, fitting
 
-PACK = {"pack": True, "max_atoms": 1000}
+PACK, APART = {"pack": True, "max_atoms": 1000}, {"pack": False}
 
 
 def molecule(folder, atoms, seed=0, periodic=True, without=(), spoil=None):
@@ -65,10 +65,9 @@ def assert_same_run(ours, plain):
 
 
 def test_four_batches_in_one_pass_are_stocks_batch_of_four(bench):
-    ours = bench.accum(by_updates(**PACK))
+    ours = bench.accum(by_updates())
     ours.assert_matches(bench.stock())
     assert (ours.journal("micro_steps")[-1], ours.journal("weight")[-1]) == (UPDATES, 4 * UPDATES)
-    assert '"pack"' not in ours.log()
 
 
 @only(*TORCH)
@@ -87,8 +86,7 @@ def test_systems_that_differ_in_size_labels_and_periodicity(bench):
         periodic=False,
         without=("virial", "box"),
     )
-    plain = bench.accum(by_updates(10, noise_scale=True), training(disp_freq=1))
-    assert '"pack": true' in plain.log().split("effective batch")[1].splitlines()[0]
+    plain = bench.accum(by_updates(10, noise_scale=True, **APART), training(disp_freq=1))
     roomy, tight = (
         bench.accum(by_updates(10, noise_scale=True, pack=True, max_atoms=size), training(disp_freq=1))
         for size in ("auto", 13)
@@ -115,7 +113,7 @@ def test_a_model_whose_saved_tensors_cannot_be_seen_is_still_measured(bench, mon
         with torch.autograd.graph.disable_saved_tensors_hooks("as torch.func.grad does"):
             pass
 
-    plain = mixed(bench).accum(by_updates(8))
+    plain = mixed(bench).accum(by_updates(8, **APART))
     passes(monkeypatch, forbid_hooks)
     ours = bench.accum(by_updates(8, pack=True))
     ours.assert_matches(plain)
@@ -162,7 +160,7 @@ PACKED = {
 def test_each_batch_keeps_its_own_loss(bench, name):
     mixed(bench.change(PACKED[name][1]))
     ours = bench.accum(by_updates(6, 2, weight="equal", **PACK))
-    ours.assert_matches(bench.accum(by_updates(6, 2, weight="equal")))
+    ours.assert_matches(bench.accum(by_updates(6, 2, weight="equal", **APART)))
     assert ours.journal("micro_steps")[-1] < 6 * ours.journal("updates")[-1]
 
 
@@ -189,7 +187,7 @@ def test_what_one_batch_of_all_the_frames_cannot_mean_is_refused(bench, capsys):
 @pytest.mark.parametrize("spoil", ["force", "coord"])
 def test_drop_loses_only_the_batches_at_fault(bench, spoil):
     mixed(bench, spoil=spoil)
-    plain = bench.accum(by_updates(12, nonfinite="drop"))
+    plain = bench.accum(by_updates(12, nonfinite="drop", **APART))
     assert_same_run(bench.accum(by_updates(12, nonfinite="drop", **PACK)), plain)
     assert plain.journal("weight")[-1] < 12 * UPDATES and plain.journal("updates")[-1] == UPDATES
 
@@ -197,7 +195,9 @@ def test_drop_loses_only_the_batches_at_fault(bench, spoil):
 @only("pt", "pd")
 def test_tasks_share_no_pass(bench):
     bench.use([molecule(bench.folder / f"m{atoms}", atoms) for atoms in (6, 4)])
-    plain, ours = (bench.job(by_updates(8, **keys), transform=multi_task).run("accum") for keys in ({}, PACK))
+    plain, ours = (
+        bench.job(by_updates(8, **keys), transform=multi_task).run("accum") for keys in (APART, PACK)
+    )
     ours.assert_matches(plain)
     assert ours.journal("micro_steps")[-1] <= 2 * UPDATES
 

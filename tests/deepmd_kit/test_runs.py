@@ -49,7 +49,7 @@ def test_a_restart_goes_on_from_the_next_update(bench):
     for key in ("position", "updates", "micro_steps", "lr", "frames", "atoms"):
         assert again.journal(key) == whole.journal(key)
     assert again.journal("updates") == [1, 2, 3, 4]
-    assert "2 updates, final rate 1.78e-03, going on after update 2" in again.log()
+    assert "4 updates, final rate 1.78e-03, going on after update 2" in again.log()
     seconds = again.journal("seconds")
     assert seconds[:2] == whole.journal("seconds")[:2] and seconds == sorted(set(seconds))
 
@@ -79,7 +79,7 @@ def test_a_restart_with_another_precision_keeps_the_counters(bench):
     first = bench.accum(by_updates(), training(save_freq=2))
     job = bench.job(by_updates(), {"model": {"fitting_net": {"precision": "float32"}}})
     job.run("accum", "--restart", first.checkpoint(2))
-    assert job.journal("micro_steps") == [16] and "only the counters" in job.log()
+    assert job.journal("micro_steps") == [4] and "only the counters" in job.log()
 
 
 @only("pt")
@@ -103,7 +103,10 @@ def test_each_format_of_checkpoint_and_journal_opens(bench, version):
     job = bench.job(by_micro_batches(disp_freq=4))
     shutil.copy(FIXTURES / f"journal-format-{1 if version < 3 else 2}.jsonl", job.folder / "accum.jsonl")
     job.run("accum", "--restart", FIXTURES / f"checkpoint-format-{version}.{bench.backend}")
-    assert job.journal("micro_steps") == [4, 8, 12, 16]
+    assert job.journal("position") == [4, 8, 12, 16]
+    assert job.journal("micro_steps")[2:] == (
+        [3, 4] if version == 4 else [9, 10]
+    )  # a packed window is one pass
     assert "goes on from batch 8" in job.log() and "have changed" not in job.log()
     assert ("not trained in this order" in job.log()) == (version == 1)
     assert job.journal()[-1]["frames"] == (16 if version >= 3 else None)
@@ -143,7 +146,7 @@ def test_wrap(bench):
         acc = accum.deepmd.wrap(trainer, acc_freq=4, step_unit="update", gradient_max_norm=0.5)
         trainer.run()
     job.assert_matches(stock, 1e-8)
-    assert acc.counters == accum.Counters(4, 0, 16, 16, 16) and trainer.optimizer is optimizer
+    assert acc.counters == accum.Counters(4, 0, 4, 16, 4) and trainer.optimizer is optimizer
 
 
 def test_weights_that_are_not_finite_are_never_saved(bench):
@@ -236,7 +239,7 @@ def test_what_deepmd_takes_for_out_of_memory_halves_the_pieces(bench, words, mon
 
 def test_a_ramp(bench):
     """Every batch holds all four frames, so any window's gradient is stock's."""
-    ours = bench.accum(by_updates(1, 4, ramp={"1": 2, "3": 3}), training(disp_freq=1))
+    ours = bench.accum(by_updates(1, 4, ramp={"1": 2, "3": 3}, pack=False), training(disp_freq=1))
     ours.assert_matches(bench.stock())
     assert ours.journal("micro_steps") == [1, 3, 5, 8]
     job = bench.accum(training(1, numb_steps=9, disp_freq=1, accum={"ramp": {"1": 2, "3": 3}}))

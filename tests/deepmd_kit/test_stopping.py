@@ -43,7 +43,7 @@ def test_one_signal_to_every_process_finishes_the_window(bench, number, monkeypa
         for pid in (os.getpid(), *(child.pid for child in children())):
             os.kill(pid, number)
 
-    job, start, handler = bench.job(by_updates()), bench.start, signal.getsignal(number)
+    job, start, handler = bench.job(by_updates(pack=False)), bench.start, signal.getsignal(number)
     workers(None)
     monkeypatch.setattr(signals, "PATIENCE", 300)
     in_pass(monkeypatch, 6, to_all)
@@ -94,7 +94,7 @@ def test_a_window_that_hangs_is_abandoned_and_redone(bench, monkeypatch, count, 
             signal.raise_signal(signal.SIGTERM)
         threading.Event().wait(100)
 
-    job, start = bench.job(by_updates()), bench.start
+    job, start = bench.job(by_updates(pack=False)), bench.start
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
         patch.setattr(signals, "PATIENCE", patience)
         ended = in_pass(patch, number, hang)
@@ -132,7 +132,10 @@ def test_one_rank_abandons_a_window_that_the_other_has_finished(framework, backe
         bench = Bench(backend, tmp_path / backend)
         stock = bench.stock()
         # A rank waits in the update's collective, or where they share a batch in an exchange before it.
-        changes = [by_updates(2, weight="frames"), by_updates(1, 4, global_acc_freq=1, max_atoms=6)]
+        changes = [
+            by_updates(2, weight="frames", pack=False),
+            by_updates(1, 4, global_acc_freq=1, max_atoms=6),
+        ]
         changes += [
             {"training": {**by_updates(2)["training"], "zero_stage": n}} for n in (1, 3) if backend == "pt"
         ]

@@ -13,7 +13,7 @@ import pytest
 from . import systems
 from .jobs import DPA1, SE_A, Bench, Job, by_micro_batches, by_updates, call, descriptor, multi_task, training
 from .test_matches_stock import SUMMING
-from .test_packing import PACK, ROOT
+from .test_packing import APART, PACK, ROOT
 from .test_packing import mixed as mixed_sizes
 
 AS_STOCK = [
@@ -66,7 +66,7 @@ def queue_jobs(bench):
     add("stock-order", bench.job(by_updates(4 if bench.backend == "pt-expt" else own, data_order="stock")))
     add("global", bench.job(by_updates(1, global_acc_freq=2 * own)))
     add("max_atoms", bench.job(training(own, accum={"max_atoms": 6})))
-    add("auto", bench.job(by_updates(2, own, max_atoms="auto")), fault="memory")
+    add("auto", bench.job(by_updates(2, own, max_atoms="auto", pack=False)), fault="memory")
     add("sigterm", bench.job(by_micro_batches(own)), fault="sigterm", expected=None)
     add("multi-task", bench.job(by_updates(2), transform=multi_task), (), expected=None)
     for stage in (1, 2, 3) if bench.backend != "pd" else ():
@@ -80,7 +80,9 @@ def queue_jobs(bench):
     alike = Bench(bench.backend, bench.folder / "alike")
     alike.use(systems.write(alike.folder / "like", {k: v[[0] * 4] for k, v in systems.frames().items()}))
     alike.change(descriptor(DPA1))
-    add("uneven", alike.job(by_updates(1, global_acc_freq=3)), alike.start, expected=alike.stock())
+    add(
+        "uneven", alike.job(by_updates(1, global_acc_freq=3, pack=False)), alike.start, expected=alike.stock()
+    )
     mixed = Bench(bench.backend, bench.folder / "mixed").change(descriptor(DPA1))
     mixed.use(systems.padded(mixed.folder / "padded"))
     add("frames", mixed.job(by_updates(own, weight="frames")), mixed.start, expected=mixed.stock())
@@ -117,7 +119,7 @@ def queue_jobs(bench):
     sizes.change(training(training_data=data))
     keys = {"step_unit": "update", "global_acc_freq": 5, "nonfinite": "drop"}
     job = sizes.job(training(accum={**keys, **PACK}))
-    add("shared-packed", job, sizes.start, expected=sizes.accum(training(accum=keys)))
+    add("shared-packed", job, sizes.start, expected=sizes.accum(training(accum={**keys, **APART})))
     add("verify", bench.job(by_updates(1, 4, global_acc_freq=1)), (), expected=None)
     entries[-1]["arguments"][0] = "verify"
     return cases, entries

@@ -1,12 +1,10 @@
 """The command as a user meets it: defaults, bad input, and other versions of MACE."""
 
-import importlib
 import re
 import sys
 
 import ase.io
 import launch
-import mace
 import numpy as np
 import pytest
 

@@ -161,7 +161,9 @@ def test_a_run_that_was_taken_over_keeps_its_plateau_scheduler_through_a_requeue
     flags = {"batch_size": 3, "lr": 0.3, "scheduler_patience": 1}
     run(stock, tmp_path / "stock", arguments(small, **flags, max_num_epochs=1))
     shutil.copytree(tmp_path / "stock", folder := tmp_path / "accum")
-    reference = run(stock, tmp_path / "stock", arguments(small, **flags, max_num_epochs=6, restart_latest=True))
+    reference = run(
+        stock, tmp_path / "stock", arguments(small, **flags, max_num_epochs=6, restart_latest=True)
+    )
     argv = arguments(small, **flags, max_num_epochs=6, resume=True)
     interrupted(folder, argv, step.Step, "take", 5, terminate)
     assert_same(run(accum_mace, folder, argv), reference)
@@ -205,7 +207,8 @@ def test_every_format_of_state_opens(number, small, tmp_path):
     argv = arguments(small, batch_size=3, resume=True, hidden_irreps="2x0e")
     (tmp_path / "old" / "checkpoints").mkdir(parents=True)
     shutil.copy(
-        FIXTURES / f"mace-state-format-{number}.accum", tmp_path / "old/checkpoints/tiny_run-123_update-2.accum"
+        FIXTURES / f"mace-state-format-{number}.accum",
+        tmp_path / "old/checkpoints/tiny_run-123_update-2.accum",
     )
     again, whole = run(accum_mace, tmp_path / "old", argv), run(accum_mace, tmp_path / "whole", argv)
     assert sum(record["mode"] == "opt" for record in again.records) == 4

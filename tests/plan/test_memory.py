@@ -109,7 +109,8 @@ def test_the_cores_are_divided_among_the_ranks_that_share_them(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("text", "megabytes"), [("1300M", 1300), ("1300", 1300), (" 1.5 g ", 1536), ("20GiB", 20480), ("2GB", 2048)]
+    ("text", "megabytes"),
+    [("1300M", 1300), ("1300", 1300), (" 1.5 g ", 1536), ("20GiB", 20480), ("2GB", 2048)],
 )
 def test_a_budget_as_users_type_it(text, megabytes, monkeypatch):
     monkeypatch.setenv(memory.BUDGET, text)

@@ -29,7 +29,10 @@ def test_what_has_changed_come_and_gone_is_named(tmp_path):
     a, b, c, d = (write(tmp_path / name, energy=name.encode()) for name in "abcd")
     saved = of(a, b, c).state()
     changes = of(a, write(b, energy=b"B"), d).changes(saved)
-    named = {Change("training", str(path), how) for path, how in [(b, "has changed"), (c, "is gone"), (d, "is new")]}
+    named = {
+        Change("training", str(path), how)
+        for path, how in [(b, "has changed"), (c, "is gone"), (d, "is new")]
+    }
     assert set(changes) == named and not identity.affect_validation(changes)
 
 
@@ -51,7 +54,9 @@ def test_of_large_data_the_small_files_are_read_whole_and_the_others_sampled(cha
         "the last byte": {"coord": large[1:] + b"1"},
         "the length": {"coord": large + bytes(1)},
     }
-    assert of(write(tmp_path, **files[change])).changes(saved) == [Change("training", str(tmp_path), "has changed")]
+    assert of(write(tmp_path, **files[change])).changes(saved) == [
+        Change("training", str(tmp_path), "has changed")
+    ]
 
 
 def test_a_new_set_does_not_make_the_sampled_ones_look_changed(tmp_path, monkeypatch):

@@ -34,7 +34,9 @@ def test_a_missing_name_is_never_created(table):
         ("json.gone:loads", None, None, False),
     ],
 )
-def test_the_check_sees_a_name_that_has_moved_changed_or_lost_its_caller(table, target, parameters, caller, holds):
+def test_the_check_sees_a_name_that_has_moved_changed_or_lost_its_caller(
+    table, target, parameters, caller, holds
+):
     table.declare(target, parameters, reason="", caller=caller)
     if holds:
         assert table.check("json") is None
