@@ -157,7 +157,7 @@ GPU_THREADS = 100
 """A GPU gets through a pass's elements as fast as so many of the host's threads."""
 
 
-class Saved(NamedTuple):
+class SavedTensor(NamedTuple):
     """A tensor that a forward pass has saved for the backward pass."""
 
     address: int
@@ -187,7 +187,7 @@ class Device(Protocol):
     def most_held(self) -> int:
         """The bytes of the allocator's mark, which `peak` may reset. Only a GPU is asked."""
 
-    def noting_saved(self, saved: list[Saved]) -> AbstractContextManager[None]: ...
+    def noting_saved(self, saved: list[SavedTensor]) -> AbstractContextManager[None]: ...
     def wait(self) -> None:
         """Until it has done what it was given."""
 

@@ -13,7 +13,7 @@ from .. import Accumulator, ConfigError
 from ..passes.runner import Runner
 from ..runs.stopping import Stopper
 from ..runs.updates import Updater, WeightedBatch
-from ..runs.verify import Verifier, Way, Window
+from ..runs.verify import Comparison, Verifier, Way
 from .data import merging
 from .data.batch import LoadedBatch
 from .data.sampler import BatchSpec
@@ -136,7 +136,7 @@ class TaskCheck:
         )
         return [(batch, w / sum(weights)) for batch, w in zip(batches, weights, strict=True)], words
 
-    def _window(self, specs: list[BatchSpec]) -> Window:
+    def _window(self, specs: list[BatchSpec]) -> Comparison:
         def batches(way: Way) -> tuple[list[WeightedBatch], bool]:
             local = self._feed_for(way.pack).batches_of(specs)
             return weighted(self._potential, self._weigher.weigh(local.batches), self._rate), local.shared
@@ -145,9 +145,9 @@ class TaskCheck:
         reference = [(self._potential.prepare(batch, self._rate), factor) for batch, factor in loaded]
         if any(self._potential.is_tied(batch) for batch, _ in reference):
             words += "\n  Some neighbours are tied or on the cutoff, so both sides take accum's choice."
-        return Window(reference, words, batches)
+        return Comparison(reference, words, batches)
 
-    def _windows(self, specs: list[BatchSpec]) -> Iterator[Window]:
+    def _windows(self, specs: list[BatchSpec]) -> Iterator[Comparison]:
         """Each has about half the frames of the one before."""
         while True:
             yield self._window(specs)

@@ -21,7 +21,7 @@ from .takeover import Takeover
 
 if TYPE_CHECKING:
     from ..nequip.evaluation import Evaluation
-    from ..nequip.record import Record
+    from ..nequip.record import RunRecord
     from ..nequip.training import Training
 
 
@@ -32,9 +32,9 @@ class Accumulate(lightning.pytorch.Callback, pytorch_lightning.Callback):  # typ
     `training_step` may return "weight" beside "loss", or "terms" with a mapping as "weight". `settings` are
     the `Accumulator`'s `lr_scale`, `max_grad_norm`, `nonfinite`, `overlap`, `noise_scale` and `on_update`.
 
-    NequIP's own modules need no weights, and take two more settings. `max_atoms` is the most atoms whose inner
-    tensors are held at once: "auto" is what fits, and None is no limit. With `verify`, the first window's
-    gradient is compared with NequIP's own, and the process then ends, with the status 1 if they differ.
+    NequIP's own modules need no weights, and take two more settings. `max_atoms` is the most atoms whose
+    inner tensors are held at once: "auto" is what fits, and None is no limit. With `verify`, the first
+    window's gradient is compared with NequIP's own, and the process ends, with the status 1 if they differ.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class Accumulate(lightning.pytorch.Callback, pytorch_lightning.Callback):  # typ
         self._training = ExitStack()  # open from the start of training to its end
         self._batch = ExitStack()  # open during a batch of evaluation
         self._evaluation: Evaluation | None = None
-        self._record: Record | None = None
+        self._record: RunRecord | None = None
         self._takeover: Takeover | None = None
         self._checkpoint: Mapping[str, Any] | None = None  # that this fit resumes, until it has begun
         self._loaded: dict[str, Any] = {}  # this callback's part of it
@@ -76,9 +76,9 @@ class Accumulate(lightning.pytorch.Callback, pytorch_lightning.Callback):  # typ
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         checkpoint, self._checkpoint, self._record = self._checkpoint, None, None
         if checks.is_nequips(pl_module) and not self._verify:
-            from ..nequip.record import Record
+            from ..nequip.record import RunRecord
 
-            self._record = Record(trainer, self._ranks, checkpoint, self._stage)
+            self._record = RunRecord(trainer, self._ranks, checkpoint, self._stage)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         # Not earlier: a checkpoint's loop state, the tuner and the sanity check all come first.

@@ -36,7 +36,7 @@ class Pacing:
         undo.enter_context(patches.END_BATCH.wrap(self._end_batch, on=loop))
         undo.enter_context(patches.END_EPOCH.wrap(self._end_epoch, on=trainer.fit_loop))
 
-    # Lightning saves an epoch's checkpoints before it steps the plateau schedulers, and at a resume skips them.
+    # Lightning saves an epoch's checkpoints before it steps the plateau schedulers, and a resume skips them.
 
     def _on_plateau(self) -> list[Any]:
         return [

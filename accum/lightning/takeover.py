@@ -19,7 +19,7 @@ from .saved import RankState
 from .weighing import BatchSizes
 
 if TYPE_CHECKING:
-    from ..nequip.record import Record
+    from ..nequip.record import RunRecord
     from ..nequip.training import Training
 
 
@@ -36,7 +36,7 @@ class Takeover:
         ranks: Ranks,
         settings: Mapping[str, Any],
         nequip: Training | None,
-        record: Record | None,
+        record: RunRecord | None,
         undo: ExitStack,
     ) -> None:
         self._trainer, self._module, self._settings = trainer, trainer.lightning_module, settings

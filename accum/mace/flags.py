@@ -30,8 +30,8 @@ class Flags:
         own_loop = {**vars(self), "acc_freq": self.acc_freq > 1, "max_atoms": None}
         for name in (name for name, is_set in own_loop.items() if is_set and args.lbfgs):
             raise ConfigError(
-                f"--lbfgs cannot be used with --{name}, because L-BFGS makes one update of the whole training "
-                "set, in a loop of its own. Drop that flag; --max_atoms keeps it within memory."
+                f"--lbfgs cannot be used with --{name}, because L-BFGS makes one update of the whole "
+                "training set, in a loop of its own. Drop that flag; --max_atoms keeps it within memory."
             )
         if self.global_batch_size and self.acc_freq > 1:
             raise ConfigError("--global_batch_size takes the place of --acc_freq. Keep only one.")

@@ -43,7 +43,7 @@ class _ValidationLoss(float):
 
 
 class ResumableLoop:
-    """`arguments` are those of `mace.tools.train`. It goes on from `progress` if there are saved `tensors`."""
+    """`arguments` are those of `mace.tools.train`. It goes on from `progress` if it has saved `tensors`."""
 
     def __init__(
         self,

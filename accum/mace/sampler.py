@@ -37,7 +37,7 @@ def _edges_in_memory(dataset: Any) -> Any:
 
 def own_frames(edges: Sequence[float], ranks: Ranks) -> list[int]:
     """Which of the frames with so many edges this rank runs, so that all have about as many."""
-    parts = passes.deal([[each] for each in edges], ranks.size, splits=False, packs=True)
+    parts = passes.assign([[each] for each in edges], ranks.size, splits=False, packs=True)
     return sorted(part.batch for part in parts[ranks.rank])
 
 

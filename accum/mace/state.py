@@ -65,7 +65,7 @@ def require_recipe(recipe: dict[str, str], saved: dict[str, str], path: Path) ->
             follows = " Unless it is given, it follows --max_num_epochs." * (name == "--start_swa")
             raise ConfigError(
                 f"{name} is {value:.200}, but {path} was trained with {saved[name]:.200}. Nothing was "
-                f"changed.{follows} Set it back, or begin another run with another --name."
+                f"changed.{follows} Set it back, or begin a run with another --name."
             )
 
 
@@ -80,8 +80,8 @@ def require_same_model(own: Mapping[str, Any], saved: Mapping[str, Any], path: P
     ]
     if changes:
         raise ConfigError(
-            f"Since {path} was saved, the model's {changes[0]} has changed, as it does when the data has other "
-            "elements. Nothing was written. Put the files back, or begin another run with another --name."
+            f"Since {path} was saved, the model's {changes[0]} has changed, as it does when the data has "
+            "other elements. Nothing was written. Put the files back, or begin another run with another --name."
         )
 
 

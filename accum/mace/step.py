@@ -14,7 +14,7 @@ from ..passes.runner import Runner
 from ..runs.ranks import Ranks
 from ..runs.stopping import Stopper
 from ..runs.updates import Updater, WeightedBatch
-from ..runs.verify import Verifier, Way, Window
+from ..runs.verify import Comparison, Verifier, Way
 from .potential import MaceBatch, MaceTraining
 from .sampler import RankBatch, WindowSampler, own_frames
 
@@ -86,7 +86,7 @@ def verify(arguments: Mapping[str, Any], way: Way, sampler: WindowSampler, ranks
         batch.collated.to(arguments["device"])
         return batch._replace(periodic=batch.periodic or periodic)
 
-    def window_of(frames: list[Any]) -> Window:
+    def window_of(frames: list[Any]) -> Comparison:
         whole = read(frames)
         places = (
             own_frames([f.num_edges + 1 for f in frames], ranks) if sampler.divides else range(len(frames))
@@ -94,9 +94,9 @@ def verify(arguments: Mapping[str, Any], way: Way, sampler: WindowSampler, ranks
         own = [WeightedBatch(read([frames[at] for at in places], whole.periodic))] if places else []
         per_rank = ranks.size > 1 and not sampler.divides
         words = f"MACE's own step on them as one batch{' on each rank' * per_rank}."
-        return Window([(whole, 1.0)], words, lambda _: (own, False), per_rank)
+        return Comparison([(whole, 1.0)], words, lambda _: (own, False), per_rank)
 
-    def windows() -> Iterator[Window]:
+    def windows() -> Iterator[Comparison]:
         frames = [loader.dataset[at] for at in next(sampler.windows())]
         while frames:
             yield window_of(frames)

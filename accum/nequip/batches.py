@@ -53,8 +53,8 @@ class NequipBatch(NamedTuple):
         shared = set.intersection(*map(set, batches))
         for field in sorted({field for batch in batches for field in batch if field in needed} - shared):
             raise ConfigError(
-                f"Only some of a window's frames have the field {field!r}, which the model or the loss reads. "
-                "Give it to all. A label may be NaN, if its term has ignore_nan."
+                f"Only some of a window's frames have the field {field!r}, which the model or the loss "
+                "reads. Give it to all. A label may be NaN, if its term has ignore_nan."
             )
         data = Keys.batched_from_list([{k: v for k, v in batch.items() if k in shared} for batch in batches])
         each = [_counts(batch)[:3] for batch in batches]

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from nequip.data.stats import _MeanX
+from torch.utils._pytree import tree_leaves
 from torchmetrics import Metric
 
 from ..passes.potential import Loss, Outputs, Pool, alone
@@ -63,9 +64,9 @@ class NequipTraining(NequipPotential):
                 setattr(metric, name, value)
 
     def loss(self, outputs: Outputs, batch: NequipBatch, pool: Pool) -> Loss:
-        """A metric pools its states over the ranks, such as a sum and a count, and then computes its value."""
+        """A metric pools its states over the ranks, such as a sum and a count, then computes its value."""
         self._forget_a_failed_step()
-        self._copy = self._copy or copy.deepcopy(self.model.loss)
+        self._copy = self._copy or _copy_of(self.model.loss)
         pooled: list[list[Any]] = []
 
         def noting(state: Any) -> list[Any]:
@@ -100,9 +101,15 @@ class NequipTraining(NequipPotential):
     def stock_gradient(self, batches: Sequence[tuple[NequipBatch, float]]) -> None:
         """That of NequIP's own loss and forward pass in one process."""
         for batch, factor in batches:
-            manager, target = copy.deepcopy(self.model.loss), self.model.process_target(batch.data, 0)
+            manager, target = _copy_of(self.model.loss), self.model.process_target(batch.data, 0)
             with _pooling(manager, alone if self._trainer.world_size > 1 else None):
                 (manager(self._forward(batch.data.copy()), target)["weighted_sum"] * factor).backward()
+
+
+def _copy_of(manager: Any) -> Any:
+    """After a step its metrics hold their last values with the graph, which `deepcopy` refuses."""
+    held = tree_leaves([vars(module) for module in manager.modules()])
+    return copy.deepcopy(manager, {id(v): v.detach() for v in held if torch.is_tensor(v) and not v.is_leaf})
 
 
 def _metrics(manager: Any) -> list[Any]:

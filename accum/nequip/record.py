@@ -1,4 +1,4 @@
-"""What a run of NequIP gets beside its updates: the lock, `earlier-run-N`, the check of its data, and the log."""
+"""Gives a run of NequIP the lock, `earlier-run-N`, the check of its data, and the log."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ from .run_files import NequipFiles
 log = logging.getLogger("accum")
 
 
-class Record:
-    """Of one `fit`, which holds its folder until `stack` closes. It goes on from `checkpoint`, if that is given.
+class RunRecord:
+    """The folder and the log of one `fit`, until `stack` closes. The fit goes on from any `checkpoint`.
 
     Every rank builds it together.
     """

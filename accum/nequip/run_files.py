@@ -31,6 +31,14 @@ def _paths_in(config: Any) -> list[str]:
     ]
 
 
+def _saved_by(saver: Any, *other_stems: str) -> list[Path]:
+    """The files whose names a `ModelCheckpoint`'s `filename` could give."""
+    parts = re.split(r"[\w/]*=?\{.*?\}", saver.filename or "{epoch}-{step}")
+    stems = "|".join([".+".join(map(re.escape, parts)), *map(re.escape, other_stems)])
+    name = re.compile(rf"({stems})(-v\d+)?{re.escape(saver.FILE_EXTENSION)}")
+    return [path for path in files.listed(Path(saver.dirpath)) if name.fullmatch(path.name)]
+
+
 class NequipFiles(RunFiles):
     """The run's folder is that of its first `ModelCheckpoint`, or without one the trainer's own."""
 
@@ -58,12 +66,7 @@ class NequipFiles(RunFiles):
 
     def checkpoints(self) -> list[Path]:
         """The files whose names the trainer's `ModelCheckpoint`s could give."""
-        found = set()
-        for saver in self._savers:
-            parts = re.split(r"[\w/]*=?\{.*?\}", saver.filename or "{epoch}-{step}")
-            stems = f"{'.+'.join(map(re.escape, parts))}|{re.escape(saver.CHECKPOINT_NAME_LAST)}"
-            name = re.compile(rf"({stems})(-v\d+)?{re.escape(saver.FILE_EXTENSION)}")
-            found |= {path for path in files.listed(Path(saver.dirpath)) if name.fullmatch(path.name)}
+        found = {path for saver in self._savers for path in _saved_by(saver, saver.CHECKPOINT_NAME_LAST)}
         return sorted(found, key=lambda path: (path.lstat().st_mtime_ns, path.stem.startswith("last")))
 
     def read(self, path: Path) -> Saved:
@@ -101,10 +104,11 @@ class NequipFiles(RunFiles):
             earlier.move(path)
 
     def forget_best(self, earlier: files.EarlierRun | None) -> None:
-        """The validation data has changed. Rank 0 gives `earlier`, which keeps the checkpoints that were best."""
+        """The validation data has changed. Rank 0 gives `earlier`, which keeps the best checkpoints."""
         trainer = self._trainer
         for saver in (each for each in self._savers if (each.monitor or "").startswith("val")):
-            for path in map(Path, saver.best_k_models):
+            # A checkpoint of another callback's may have been saved just before this one found a new best.
+            for path in {*map(Path, saver.best_k_models), *(_saved_by(saver) if saver.filename else ())}:
                 if earlier and path.is_file():
                     self._keep(earlier, path)
             saver.best_k_models, saver.best_model_score, saver.kth_value = {}, None, _worst(saver.mode)

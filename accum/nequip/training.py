@@ -1,4 +1,4 @@
-"""An update of a NequIP module: a window's batches are held until its last, joined, and run in passes that fit."""
+"""Makes an update of a NequIP module. A window's batches are joined, and run in passes that fit."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ..passes.runner import Runner
 from ..runs.ranks import Ranks
 from ..runs.stopping import Stopper
 from ..runs.updates import Updater, WeightedBatch
-from ..runs.verify import Verifier, Way, Window
+from ..runs.verify import Comparison, Verifier, Way
 from . import patches
 from .batches import Data, NequipBatch
 from .loss import NequipTraining
@@ -26,7 +26,7 @@ log = logging.getLogger("accum")
 
 
 class Training:
-    """If it `verifies`, the first window is compared with NequIP's own gradient, and the process then ends."""
+    """If it `verifies`, the first window is compared with NequIP's own gradient, and the process ends."""
 
     def __init__(
         self, trainer: Any, ranks: Ranks, max_atoms: int | str | None, verifies: bool, undo: ExitStack
@@ -59,12 +59,12 @@ class Training:
     def _verify(self, batch: NequipBatch) -> bool:
         module, ranks = self._module, self._ranks
 
-        def window_of(own: NequipBatch) -> Window:
+        def window_of(own: NequipBatch) -> Comparison:
             every = move_data_to_device(ranks.gather(move_data_to_device(own.data, "cpu")), module.device)
             words = "NequIP's own gradient of them as one batch, in one process."
-            return Window([(NequipBatch.of(every), 1.0)], words, lambda _: ([WeightedBatch(own)], False))
+            return Comparison([(NequipBatch.of(every), 1.0)], words, lambda _: ([WeightedBatch(own)], False))
 
-        def windows() -> Iterator[Window]:
+        def windows() -> Iterator[Comparison]:
             frames = len(batch.counts.atoms)
             for halvings in range(max(ranks.gather(frames)).bit_length()):
                 yield window_of(batch.take(slice(0, max(frames >> halvings, 1))))

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .layer_state import LayerState
-from .recompute import Adapter, Rows, Sum, Tensor, Term, placed, taken
-from .subgraphs import Counts, Subgraph
+from .recompute import Adapter, Rows, Summand, SumOfPieces, Tensor, placed, taken
+from .subgraphs import RowCounts, Subgraph
 
 Tensors = dict[str, Tensor]
 
@@ -77,12 +77,12 @@ def on_device(ops: Adapter, piece: Subgraph, like: Tensor) -> Subgraph:
 
 
 def recomputed(
-    layer: GraphLayer, state: LayerState, arguments: Tensors, pieces: Sequence[Subgraph], counts: Counts
+    layer: GraphLayer, state: LayerState, arguments: Tensors, pieces: Sequence[Subgraph], counts: RowCounts
 ) -> Tensors:
     """The layer's results, with zeros in rows outside `pieces`. Each derivative runs them again."""
     ops, names, kinds = state.ops, list(arguments), layer.result_kinds()
     terms = [
-        Term(
+        Summand(
             partial(state.call, number, partial(layer.run, piece, names)),
             [*layer.reads(piece, names), *[None] * len(state.parameters)],
             [getattr(piece, kind) for kind in kinds.values()],
@@ -91,7 +91,7 @@ def recomputed(
     ]
     inputs = [*arguments.values(), *state.parameters]
     lengths = [getattr(counts, kind) for kind in kinds.values()]
-    work = Sum(ops, terms, lengths, ops.random_state(inputs), state.scope)
+    work = SumOfPieces(ops, terms, lengths, ops.random_state(inputs), state.scope)
     with state.first_pass():
         outputs = work.evaluate(inputs)
     found = zip(kinds, work.attach(inputs, outputs), strict=True)
@@ -99,7 +99,7 @@ def recomputed(
 
 
 def kept(
-    layer: GraphLayer, ops: Adapter, arguments: Tensors, piece: Subgraph, counts: Counts, rest: Tensors
+    layer: GraphLayer, ops: Adapter, arguments: Tensors, piece: Subgraph, counts: RowCounts, rest: Tensors
 ) -> Tensors:
     """The results in `rest`, completed by one piece that runs once and keeps its inner tensors."""
     names, results = list(arguments), dict(rest)

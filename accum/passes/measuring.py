@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 import numpy as np
 import psutil
 
-from ..backends.base import Device, Saved
+from ..backends.base import Device, SavedTensor
 from ..errors import says_out_of_memory
 from ..plan import memory
 from ..plan.limit import Cost
@@ -111,7 +111,7 @@ def room_of(device: Device, readers: int) -> memory.Room:
 
 def cost_of(device: Device, small_pass: Callable[[], float]) -> Cost:
     """`small_pass` runs forward and backward, and returns its size."""
-    saved: list[Saved] = []
+    saved: list[SavedTensor] = []
     with peak(device) as added:
         try:
             with device.noting_saved(saved):

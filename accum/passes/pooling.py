@@ -101,7 +101,7 @@ class PooledLoss(BatchLoss[B]):
 
     What the other ranks give to `pool` is fetched in one meeting, and then stands in for each collective. The
     first meeting may see stand-ins for the outputs. It has the true counts, which is all that the gradient of
-    a mean needs, so each piece can run once. If the loss pools values too, a second meeting has the true ones,
+    a mean needs, so each piece can run once. If the loss pools values too, a second meeting has true ones,
     and `backward_pieces` checks the gradient against those.
     """
 

@@ -25,7 +25,7 @@ Outputs = dict[str, Tensor]
 """A model's predictions by name. Those of consecutive frames lie end to end along the first axis."""
 Integers = NDArray[np.integer[Any]]
 Pool = Callable[[Any], list[Any]]
-"""From a number or a tensor of this rank's, to those of all the ranks that have frames, its own among them."""
+"""From a number or a tensor of this rank's, to those of all ranks that have frames, its own among them."""
 
 
 class Counts(NamedTuple):

@@ -121,7 +121,7 @@ It is None where all outputs are needed and no derivative is.
 """
 
 
-class Term(NamedTuple):
+class Summand(NamedTuple):
     """One piece of a sum, with the rows that it reads of each input and adds to in each output."""
 
     run: Run
@@ -129,11 +129,11 @@ class Term(NamedTuple):
     writes: Sequence[Rows]
 
 
-class Sum(NamedTuple):
+class SumOfPieces(NamedTuple):
     """`attach(inputs, evaluate(inputs))` gives its outputs as part of the framework's graph."""
 
     ops: Adapter
-    terms: list[Term]
+    terms: list[Summand]
     lengths: Sequence[int]
     """The number of rows of each output."""
     rewind: Callable[[], None] | None = None
@@ -145,7 +145,7 @@ class Sum(NamedTuple):
         ops, totals, dtypes = self.ops, dict[int, Tensor](), {}
         values = [ops.leaf(tensor, False) for tensor in inputs]
 
-        def add(term: Term) -> None:  # a function, so that a piece's tensors are gone before the next runs
+        def add(term: Summand) -> None:  # a function, so that a piece's tensors are gone before the next runs
             own = [v if r is None else ops.take(v, r) for v, r in zip(values, term.reads, strict=True)]
             with self.scope():
                 parts = term.run(own, None)
@@ -184,7 +184,7 @@ class Sum(NamedTuple):
             return [None] * len(inputs)
         seeded, places = list(seeds), [i for i, wanted in enumerate(asked) if wanted]
         terms = [
-            Term(
+            Summand(
                 partial(_gradients, self.ops, term.run, seeded, places),
                 [*term.reads, *(term.writes[i] for i in seeded)],
                 term.reads,
@@ -214,7 +214,7 @@ def taken(ops: Adapter, tensor: Tensor, rows: Rows) -> Tensor:
     """Some rows of a tensor. Unlike Paddle's own indexing, this has derivatives of every order."""
     if rows is None:
         return tensor
-    work = Sum(ops, [Term(lambda own, _: own, [rows], [None])], [0])
+    work = SumOfPieces(ops, [Summand(lambda own, _: own, [rows], [None])], [0])
     return work.attach([tensor], work.evaluate([tensor]))[0]
 
 
@@ -222,8 +222,8 @@ def placed(ops: Adapter, part: Tensor, rows: Rows, length: int, onto: Tensor | N
     """`part` added to the `rows` of `onto`, or of `length` rows of zeros. It has every derivative too."""
     inputs = [part] if onto is None else [part, onto]
     whole = [None] * len(inputs)
-    terms = [Term(lambda own, _: own[:1], whole, [rows]), Term(lambda own, _: own[1:], whole, [None])]
-    work = Sum(ops, terms[: len(inputs)], [length])
+    terms = [Summand(lambda own, _: own[:1], whole, [rows]), Summand(lambda own, _: own[1:], whole, [None])]
+    work = SumOfPieces(ops, terms[: len(inputs)], [length])
     return work.attach(inputs, work.evaluate(inputs))[0]
 
 

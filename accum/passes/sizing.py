@@ -132,6 +132,6 @@ def too_large(potential: Potential[B], batch: B, frame: int, is_cut: bool) -> st
     """The message for a frame that runs out of memory in the smallest passes that there are."""
     how = "even in pieces" if is_cut else "and this model cannot be cut"
     return (
-        f"{potential.describe(batch, frame)} does not fit in memory, {how}. Use a smaller model or cutoff, or "
-        "a device with more memory."
+        f"{potential.describe(batch, frame)} does not fit in memory, {how}. Use a smaller model or cutoff, "
+        "or a device with more memory."
     )

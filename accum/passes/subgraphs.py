@@ -32,7 +32,7 @@ class Subgraph(NamedTuple):
     """Whether it has no edge of its own, and ignores another's, because many operations fail on no rows."""
 
 
-class Counts(NamedTuple):
+class RowCounts(NamedTuple):
     """The rows of a whole graph."""
 
     centres: int
@@ -46,8 +46,8 @@ class EdgeList(NamedTuple):
     edge_index: Indices
     nodes: int
 
-    def counts(self) -> Counts:
-        return Counts(self.nodes, self.edge_index.shape[1])
+    def counts(self) -> RowCounts:
+        return RowCounts(self.nodes, self.edge_index.shape[1])
 
     def cut(self, bounds: Sequence[int]) -> Iterator[Subgraph]:
         """A subgraph for the nodes between each two `bounds`. The edges keep their order."""
@@ -82,9 +82,9 @@ class NeighbourList(NamedTuple):
     angle_index: Indices | None = None
     """With `edge_index`, its angles: 3 by A, the atom at the vertex and then two edges, sorted by atom."""
 
-    def counts(self) -> Counts:
+    def counts(self) -> RowCounts:
         listed = [index.shape[1] for index in (self.edge_index, self.angle_index) if index is not None]
-        return Counts(self.neighbours.shape[0] * self.neighbours.shape[1], *listed)
+        return RowCounts(self.neighbours.shape[0] * self.neighbours.shape[1], *listed)
 
     def cut(self, bounds: Sequence[int]) -> Iterator[Subgraph]:
         """A subgraph for the atoms between each two `bounds`."""

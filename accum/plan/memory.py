@@ -53,8 +53,8 @@ def check_budget(held: int, where: str) -> None:
     """Raise `ConfigError` if the `held` bytes leave nothing of the budget."""
     if (most := budget()) is not None and most <= held:
         raise ConfigError(
-            f"{BUDGET} is {os.environ[BUDGET].strip()}, but this process already holds {held >> 20}M of {where} "
-            "before any pass. Raise it."
+            f"{BUDGET} is {os.environ[BUDGET].strip()}, but this process already holds {held >> 20}M of "
+            f"{where} before any pass. Raise it."
         )
 
 

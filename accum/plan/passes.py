@@ -78,35 +78,35 @@ def in_turn(count: int, ranks: int) -> list[list[Part]]:
     return [[Part(batch) for batch in range(rank, count, ranks)] for rank in range(ranks)]
 
 
-def _deal(
+def _assign_with(
     batches: Sequence[Sizes],
     totals: Sequence[float],
     ranks: int,
-    seats: Sequence[int],
+    sharers: Sequence[int],
     pinned: int,
     overhead: float,
 ) -> tuple[tuple[bool, float], list[list[Part]]]:
-    """With batch b shared by seats[b] ranks: whether a rank idles needlessly, the time, and the parts."""
-    hands: list[list[Part]] = [[Part(rank)] if rank < pinned else [] for rank in range(ranks)]
-    loads = [float(sum(totals[part.batch] + overhead for part in hand)) for hand in hands]
+    """With batch b shared by sharers[b] ranks: whether a rank idles needlessly, the time, and the parts."""
+    by_rank: list[list[Part]] = [[Part(rank)] if rank < pinned else [] for rank in range(ranks)]
+    loads = [float(sum(totals[part.batch] + overhead for part in own)) for own in by_rank]
     free, wait = sorted(range(ranks), key=lambda rank: -loads[rank]), 0.0
-    for batch in (b for b, count in enumerate(seats) if count > 1):
-        for part in (Part(batch, place, seats[batch]) for place in range(seats[batch])):
+    for batch in (b for b, count in enumerate(sharers) if count > 1):
+        for part in (Part(batch, place, sharers[batch]) for place in range(sharers[batch])):
             work = float(np.sum(batches[batch][part.items(batches[batch])])) + OVERHEAD
-            hands[rank := free.pop()].append(part)
+            by_rank[rank := free.pop()].append(part)
             loads[rank] += (1 - _FORWARD) * work
             wait = max(wait, _FORWARD * work)
     heap = sorted((load, rank) for rank, load in enumerate(loads))
-    whole = [batch for batch in range(pinned, len(batches)) if seats[batch] == 1]
+    whole = [batch for batch in range(pinned, len(batches)) if sharers[batch] == 1]
     for batch in sorted(whole, key=lambda b: -totals[b]):
         load, rank = heap[0]
         heapq.heapreplace(heap, (load + totals[batch] + overhead, rank))
-        hands[rank].append(Part(batch))
-    idles = sum(map(bool, hands)) < min(ranks, sum(map(len, batches)))
-    return (idles, (wait + max(heap)[0]) / (_WORTH if wait else 1)), hands
+        by_rank[rank].append(Part(batch))
+    idles = sum(map(bool, by_rank)) < min(ranks, sum(map(len, batches)))
+    return (idles, (wait + max(heap)[0]) / (_WORTH if wait else 1)), by_rank
 
 
-def deal(
+def assign(
     batches: Sequence[Sizes], ranks: int, splits: bool = True, pins: bool = False, packs: bool = False
 ) -> list[list[Part]]:
     """Each rank's parts, balanced by size. A rank has at most one part of a batch that is shared.
@@ -116,20 +116,22 @@ def deal(
     """
     if ranks == 1:
         return in_turn(len(batches), 1)
-    totals, seats = [float(np.sum(sizes)) for sizes in batches], [1] * len(batches)
+    totals, sharers = [float(np.sum(sizes)) for sizes in batches], [1] * len(batches)
     pinned, overhead = ranks * (pins and len(batches) >= ranks), 0 if packs else OVERHEAD
-    best = _deal(batches, totals, ranks, seats, pinned, overhead)
+    best = _assign_with(batches, totals, ranks, sharers, pinned, overhead)
     ideal = (math.fsum(totals) + overhead * len(totals)) / ranks
-    # The batch with the most to a seat gets one more seat, for as long as there are ranks to fill them.
+    # The batch with the most work for each of its ranks gets one more, for as long as ranks are left.
     while splits and (best[0][0] or best[0][1] > ideal / _WORTH):
-        taken = sum(count for count in seats if count > 1)
+        taken = sum(count for count in sharers if count > 1)
         fits = [
             b
             for b in range(pinned, len(batches))
-            if seats[b] < len(batches[b]) and taken + 1 + (seats[b] == 1) <= ranks
+            if sharers[b] < len(batches[b]) and taken + 1 + (sharers[b] == 1) <= ranks
         ]
         if not fits:
             break
-        seats[max(fits, key=lambda b: totals[b] / seats[b])] += 1
-        best = min(best, _deal(batches, totals, ranks, seats, pinned, overhead), key=lambda dealt: dealt[0])
+        sharers[max(fits, key=lambda b: totals[b] / sharers[b])] += 1
+        best = min(
+            best, _assign_with(batches, totals, ranks, sharers, pinned, overhead), key=lambda tried: tried[0]
+        )
     return best[1]

@@ -58,7 +58,7 @@ class RunFiles(ABC):
 
     @abstractmethod
     def make_room(self, earlier: files.EarlierRun, position: int | None) -> None:
-        """Give `earlier` what the run would overwrite if it goes on from `position`, or with None begins anew.
+        """Give `earlier` what the run would overwrite from `position` on. None is a fresh start.
 
         The journal is dealt with afterwards.
         """
@@ -115,15 +115,15 @@ class Folder:
         start = Start(saved, self.data.changes(saved.data))
         if start.changes and saved.finished:
             raise ConfigError(
-                f"The run has already finished, in {saved.path}, but since then {identity.in_words(start.changes)}"
-                f". Nothing was changed. {self.files.how_to_train_on} to train on the data as it is now, or "
-                "begin another run."
+                f"The run has already finished, in {saved.path}, but since then "
+                f"{identity.in_words(start.changes)}. Nothing was changed. {self.files.how_to_train_on} to "
+                "train on the data as it is now, or begin another run."
             )
         if start.changes:
             forgets = identity.affect_validation(start.changes)
             start.warnings.append(
-                f"accum: since {saved.path} was saved, {identity.in_words(start.changes)}. Going on with the data "
-                f"as it is now{', and forgetting the best validation loss' * forgets}."
+                f"accum: since {saved.path} was saved, {identity.in_words(start.changes)}. Going on with the "
+                f"data as it is now{', and forgetting the best validation loss' * forgets}."
             )
         return start
 
@@ -133,7 +133,7 @@ class Folder:
             self.lock()
 
     def lock(self) -> None:
-        """Take the folder. It is a `ConfigError` if another run holds it, or has saved since this one looked."""
+        """Take the folder. Raise `ConfigError` if another run holds it, or has saved meanwhile."""
         if not self._is_locked:
             folders, single = self.files.locks()
             self._stack.enter_context(lock.holding(folders, single))

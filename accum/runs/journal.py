@@ -71,7 +71,7 @@ class RunTotals:
 
 
 class Journal:
-    """Every rank has one, and rank 0's writes to `path()`. `peak()` is the most bytes that a rank has held."""
+    """Every rank has one, and rank 0's writes to `path()`. `peak()` is the most bytes a rank has held."""
 
     def __init__(
         self,
@@ -94,7 +94,7 @@ class Journal:
         self._began = self._line_began = time.monotonic()
 
     def timing(self, batches: Iterable[T], warn: Callable[[str], object], advice: str) -> Iterator[T]:
-        """The same batches, while the time spent waiting for them is noted. `warn` is told once if it is much."""
+        """Yield the batches, and note the time spent waiting for them. `warn` is told once if it is much."""
         began = time.monotonic()
         for batch in batches:
             self.note_wait(time.monotonic() - began, warn, advice)

@@ -120,7 +120,7 @@ class Stopper:
     def window(self, rejoin: Callable[[], object], discard: Callable[[], object]) -> Iterator[None]:
         """Around an update. It raises `Abandoned` on all ranks or on none, before any weight moves.
 
-        `rejoin` takes a rank that has given up to the others' next collective, and `discard` drops the window.
+        `rejoin` takes a rank that has given up to the others' next collective. `discard` drops the window.
         """
         self._began = time.monotonic()
         try:

@@ -35,7 +35,7 @@ class Way(NamedTuple):
     max_frames: float = math.inf
 
 
-class Window(NamedTuple):
+class Comparison(NamedTuple):
     """The frames on which to compare."""
 
     reference: Sequence[tuple[Any, float]]
@@ -81,7 +81,12 @@ class Verifier(Generic[B]):
             print(text)
 
     def check(
-        self, windows: Iterable[Window], way: Way, varies: bool = True, packs: bool = False, title: str = ""
+        self,
+        windows: Iterable[Comparison],
+        way: Way,
+        varies: bool = True,
+        packs: bool = False,
+        title: str = "",
     ) -> bool:
         """Whether the gradients agree, on the first of these ever smaller windows that the trainer can run.
 
@@ -113,12 +118,12 @@ class Verifier(Generic[B]):
         self.say(f"  relative error of the gradient: {max(errors):.1e} (limit {tolerance:.0e}): {verdict}")
         return verdict == "OK"
 
-    def _atoms(self, window: Window) -> list[int]:
+    def _atoms(self, window: Comparison) -> list[int]:
         """Of each frame, on all ranks."""
         own = [int(count) for batch, _ in window.reference for count in self._potential.counts(batch).atoms]
         return [count for theirs in self._ranks.gather(own) for count in theirs] if window.per_rank else own
 
-    def _other_ways(self, window: Window, way: Way, largest: int, packs: bool) -> dict[str, Way]:
+    def _other_ways(self, window: Comparison, way: Way, largest: int, packs: bool) -> dict[str, Way]:
         potential, batch = self._potential, window.reference[0][0]
         ways = {"without pack" if way.pack else "with pack": way._replace(pack=not way.pack)} if packs else {}
         if largest > 1 and (potential.is_local(batch) or potential.layers(batch)):
@@ -150,7 +155,7 @@ class Verifier(Generic[B]):
         updater = Updater(runner, Stopper(self._ranks), pack=way.pack, nonfinite="raise")
         return updater, self._accumulator(updater, self._keep_gradient)
 
-    def _largest_that_fits(self, windows: Iterable[Window]) -> tuple[Window, _Outcome]:
+    def _largest_that_fits(self, windows: Iterable[Comparison]) -> tuple[Comparison, _Outcome]:
         """What is not expected to fit is not tried, so that the trainer's pass does not kill the process."""
         (updater, acc), frames = self._updater(Way("auto")), 0
         try:
@@ -169,7 +174,7 @@ class Verifier(Generic[B]):
             "there is nothing to compare with. Verify on smaller frames: they are cut too."
         )
 
-    def _stock(self, window: Window, runner: Runner[B], acc: Accumulator) -> _Outcome | None:
+    def _stock(self, window: Comparison, runner: Runner[B], acc: Accumulator) -> _Outcome | None:
         def work() -> None:
             with acc.paused():
                 self._potential.stock_gradient(window.reference)
@@ -187,7 +192,7 @@ class Verifier(Generic[B]):
                 raise
         return outcome if all(self._ranks.gather(bool(outcome))) else None
 
-    def _run(self, window: Window, way: Way) -> tuple[_Outcome, int]:
+    def _run(self, window: Comparison, way: Way) -> tuple[_Outcome, int]:
         """The quicker of two runs after one that pays for start-up, and its micro-steps."""
         updater, acc = self._updater(way)
         work = partial(updater.run, acc, *window.batches(way))

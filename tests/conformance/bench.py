@@ -116,7 +116,7 @@ class Bench:
 
     @functools.cached_property
     def dense(self):
-        """The changes to the recipe for two large frames, its run without a limit, and what the frames add to it."""
+        """A recipe for two large frames, its run without a limit, and the bytes that the frames add."""
         recipe = {
             "data": self.data(frames.sparse_then_dense()),
             "frames": 2,

@@ -1,4 +1,4 @@
-"""The same promise on a pretended GPU, which fails on mixed devices and counts what a real one charges for."""
+"""The same promise on a pretended GPU, which fails on mixed devices and counts what a real one costs."""
 
 import json
 

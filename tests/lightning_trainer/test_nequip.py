@@ -81,6 +81,16 @@ def test_every_loss_in_pieces_of_batches_and_of_frames(path, model, loss):
         assert max(ours.record.passes[training]) < max(reference.record.passes[training]) / 3
 
 
+def test_a_window_that_is_cut_after_one_that_ran_whole(path, frames):
+    data = sorted(frames, key=lambda each: len(each["pos"]))
+    ours = accumulated(
+        Loader(batches_of(data, BATCH)), module_config(), batch_size=None, settings={"max_atoms": 20}
+    )
+    reference = train(Loader(batches_of(data, BATCH * K)), None, module_config())
+    assert_same(outcome(ours), outcome(reference), lambda step, name: "loss_step" in name)
+    assert reference.record.passes[True][0] in ours.record.passes[True]
+
+
 def test_a_mean_runs_each_piece_once(path):
     ours = accumulated(path, module_config(loss="means"), settings={"max_atoms": 24})
     assert_same(outcome(ours), outcome(large(path, loss="means")))

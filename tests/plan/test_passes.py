@@ -23,7 +23,7 @@ def items_by_rank(batches, hands):
 @settings(max_examples=300)
 @given(WINDOWS, st.integers(1, 9), st.booleans(), st.booleans())
 def test_every_item_is_dealt_once_and_no_rank_idles_while_another_holds_two(batches, ranks, pins, packs):
-    hands = passes.deal(batches, ranks, pins=pins, packs=packs)
+    hands = passes.assign(batches, ranks, pins=pins, packs=packs)
     held = items_by_rank(batches, hands)
     assert sorted(item for own in held for item in own) == [
         (b, i) for b, sizes in enumerate(batches) for i in range(len(sizes))
@@ -37,7 +37,7 @@ def test_every_item_is_dealt_once_and_no_rank_idles_while_another_holds_two(batc
 @settings(max_examples=300)
 @given(WINDOWS, st.integers(2, 9), st.booleans())
 def test_no_rank_is_ahead_of_the_mean_by_more_than_one_batch(batches, ranks, splits):
-    hands = passes.deal(batches, ranks, splits, packs=True)
+    hands = passes.assign(batches, ranks, splits, packs=True)
     loads = [sum(batches[batch][i] for batch, i in own) for own in items_by_rank(batches, hands)]
     assert max(loads) <= sum(loads) / ranks + max(map(sum, batches))
     assert splits or all(part.of == 1 for hand in hands for part in hand)
@@ -45,9 +45,9 @@ def test_no_rank_is_ahead_of_the_mean_by_more_than_one_batch(batches, ranks, spl
 
 def test_a_large_system_does_not_hold_the_others_up():
     water, molecule = [192], [8]
-    hands = passes.deal([water, molecule] * 4, 2)  # in turn, rank 0 would get all the water
+    hands = passes.assign([water, molecule] * 4, 2)  # in turn, rank 0 would get all the water
     assert [sum(part.batch % 2 == 0 for part in hand) for hand in hands] == [2, 2]
-    firsts = [hand[0] for hand in passes.deal([molecule, water * 8, molecule], 2)]
+    firsts = [hand[0] for hand in passes.assign([molecule, water * 8, molecule], 2)]
     assert firsts == [Part(1, 1, 2), Part(1, 0, 2)]
 
 

@@ -19,7 +19,7 @@ from accum.runs.folder import Folder, RunFiles, Saved, Start
 from accum.runs.ranks import Ranks
 from accum.runs.stopping import Abandoned, Stopper
 from accum.runs.updates import Updater, WeightedBatch
-from accum.runs.verify import Verifier, Way, Window
+from accum.runs.verify import Comparison, Verifier, Way
 
 from . import model as toy
 from .potential import TOY, Batch, ToyPotential
@@ -78,7 +78,7 @@ class Run:
 
     def _own_part(self, window):
         """This rank's batches, and whether any ranks share one."""
-        parts = passes.deal([batch.counts.atoms for batch in window], self._ranks.size)
+        parts = passes.assign([batch.counts.atoms for batch in window], self._ranks.size)
         own = [WeightedBatch(window[part.batch], part=part) for part in parts[self._ranks.rank]]
         return own, any(part.of > 1 for theirs in parts for part in theirs)
 
@@ -89,7 +89,7 @@ class Run:
 
         batches = self._window(0)
         reference = [(self._potential.join(batches), 1.0)]
-        window = Window(reference, "the plain loop's gradient.", lambda way: self._own_part(batches))
+        window = Comparison(reference, "the plain loop's gradient.", lambda way: self._own_part(batches))
         verifier = Verifier("The toy trainer", self._potential, self._ranks, accumulator)
         return 0 if verifier.check([window], Way(self._flags.max_atoms, pack=True), packs=True) else 1
 

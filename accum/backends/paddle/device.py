@@ -10,7 +10,7 @@ from typing import Any
 import paddle
 
 from ...plan.memory import Room
-from ..base import GPU_THREADS, Saved
+from ..base import GPU_THREADS, SavedTensor
 
 
 class PaddleDevice:
@@ -46,7 +46,7 @@ class PaddleDevice:
     def most_held(self) -> int:
         return paddle.device.cuda.max_memory_allocated()
 
-    def noting_saved(self, saved: list[Saved]) -> AbstractContextManager[None]:
+    def noting_saved(self, saved: list[SavedTensor]) -> AbstractContextManager[None]:
         """It sees none: under Paddle's hooks a second derivative fails, and on 2.6 crashes."""
         return nullcontext()
 

@@ -10,7 +10,7 @@ from ...buckets import Spec
 from ..base import Arithmetic, Grads, Tensor, Watch
 from .arithmetic import PaddleArithmetic
 from .scalars import ops
-from .watch import Bell, PaddleWatch, bell_of, kinds_of
+from .watch import Arrival, PaddleWatch, arrival_of, kinds_of
 
 
 class PaddleGradients:
@@ -19,7 +19,7 @@ class PaddleGradients:
     def __init__(self) -> None:
         self.params: list[paddle.Tensor] = []
         self.specs: list[Spec] = []
-        self._bells: list[Bell] = []
+        self._arrivals: list[Arrival] = []
 
     def spec(self, param: paddle.Tensor) -> Spec:
         return Spec(tuple(param.shape), str(param.dtype).removeprefix("paddle."), str(param.place))
@@ -28,7 +28,7 @@ class PaddleGradients:
         return not tensor.stop_gradient
 
     def adopt(self, params: list[Tensor]) -> None:
-        self._bells = self._bells + [bell_of(param) for param in params]
+        self._arrivals = self._arrivals + [arrival_of(param) for param in params]
         self.params = self.params + params
         self.specs = [self.spec(p) for p in self.params]
         self.arithmetic = PaddleArithmetic(self.params, self.specs)
@@ -78,4 +78,4 @@ class PaddleGradients:
             param.clear_gradient(False)
 
     def watch(self) -> Watch:
-        return PaddleWatch(self.params, self._kinds, self._bells)
+        return PaddleWatch(self.params, self._kinds, self._arrivals)

@@ -19,17 +19,17 @@ _JOINED, _CHUNK = 1 << 14, 1 << 18  # gradients up to the first size are read in
 _KEPT = 1 << 16  # elements of digests, before they are compared and let go
 _NO_CASTS = paddle.base.core.AmpLevel.O0
 _HOLDS_MEMORY = paddle.Tensor._is_initialized
-Bell = set[bool]
+Arrival = set[bool]
 """Filled whenever a backward pass adds to its parameter, which bumps no version."""
 
 
-def bell_of(param: paddle.Tensor) -> Bell:
+def arrival_of(param: paddle.Tensor) -> Arrival:
     """The hook cannot be removed, so a parameter gets one for life. A copy has the note, but no hook."""
-    owner, bell = vars(param).get("_accum_bell", (None, None))
+    owner, arrival = vars(param).get("_accum_arrival", (None, None))
     if owner != id(param):
-        vars(param)["_accum_bell"] = id(param), (bell := set())
-        param._register_backward_hook(functools.partial(bell.add, True))
-    return bell
+        vars(param)["_accum_arrival"] = id(param), (arrival := set())
+        param._register_backward_hook(functools.partial(arrival.add, True))
+    return arrival
 
 
 def _stamps(grads: Sequence[paddle.Tensor]) -> list[tuple[int, int] | None]:
@@ -137,8 +137,10 @@ class PaddleWatch:
     on the device, and the result is read at the boundary.
     """
 
-    def __init__(self, params: list[paddle.Tensor], kinds: list[tuple[Kind, int]], bells: list[Bell]) -> None:
-        self._params, self._kinds, self._bells = params, kinds, bells
+    def __init__(
+        self, params: list[paddle.Tensor], kinds: list[tuple[Kind, int]], arrivals: list[Arrival]
+    ) -> None:
+        self._params, self._kinds, self._arrivals = params, kinds, arrivals
         self._stamps: list[tuple[int, int] | None] = [None] * len(params)
         self._waiting: Sequence[int] = range(len(params))
         self._handles: list[paddle.Tensor] = []  # a clear empties these for good
@@ -150,7 +152,7 @@ class PaddleWatch:
             _uncast(digests.check)
 
     def mark(self) -> None:
-        deque(map(set.clear, self._bells), 0)
+        deque(map(set.clear, self._arrivals), 0)
         _uncast(self._mark)
 
     def _mark(self) -> None:
@@ -171,7 +173,7 @@ class PaddleWatch:
             digests.mark()
 
     def intact(self) -> bool:
-        if any(self._bells) or (self._handles and not _HOLDS_MEMORY(self._handles[0])):
+        if any(self._arrivals) or (self._handles and not _HOLDS_MEMORY(self._handles[0])):
             return False
         return not [1 for i in self._waiting if self._params[i].grad is not None]
 

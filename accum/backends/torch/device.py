@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ...plan.memory import Room
-from ..base import GPU_THREADS, Saved
+from ..base import GPU_THREADS, SavedTensor
 
 
 class TorchDevice:
@@ -50,13 +50,13 @@ class TorchDevice:
     def most_held(self) -> int:
         return torch.cuda.max_memory_allocated(self._place)
 
-    def noting_saved(self, saved: list[Saved]) -> AbstractContextManager[None]:
+    def noting_saved(self, saved: list[SavedTensor]) -> AbstractContextManager[None]:
         weights = {p.data_ptr() for p in self._model.parameters()}
 
         def note(tensor: torch.Tensor) -> torch.Tensor:
             address, held = tensor.data_ptr(), tensor.untyped_storage().nbytes()
             size = min(tensor.numel() * tensor.element_size(), held)
-            saved.append(Saved(address, tensor.numel(), size, address in weights))
+            saved.append(SavedTensor(address, tensor.numel(), size, address in weights))
             return tensor.detach()  # one that kept its graph would be kept by that graph for ever
 
         return torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor)

@@ -64,7 +64,7 @@ class ModelBatch(ABC):
 
     @property
     def parts(self) -> list[tuple[Any, slice]]:
-        """The frames that `predict` runs, as some of each of several batches. At first they are all its own."""
+        """The frames that `predict` runs, as some of each of several batches. At first they are its own."""
         return self._chosen or [(self, slice(0, len(self.counts.atoms)))]
 
     def take(self: M, frames: slice) -> M:
@@ -115,7 +115,7 @@ def _is_per_atom(name: str) -> bool:
 
 
 class ForwardBatch(ModelBatch):
-    """A batch for the model's own `forward`, which searches for the neighbours and takes frames of one shape."""
+    """A batch for the model's own `forward`, which finds the neighbours and takes frames of one shape."""
 
     def __init__(self, trainer: Trainer, loaded: LoadedBatch, rate: float, counts: Counts) -> None:
         super().__init__(trainer, loaded, rate, counts)

@@ -114,7 +114,7 @@ def _count_arrays(stock: Callable[..., Any], counter: Any, coord: Any, atype: An
 
 @contextmanager
 def in_linear_time(package: Package, join: Callable[[], Ranks] | None = None) -> Iterator[None]:
-    """The context in which DeePMD-kit counts neighbours with accum's search, on the ranks that `join()` gives."""
+    """The context in which DeePMD-kit counts neighbours with accum's search, on the ranks of `join()`."""
     shared = _Shared(package, join or (lambda: Ranks(package.framework)))
     with (
         patches.COUNT_NEIGHBOURS[package.name].wrap(shared.execute),

@@ -145,7 +145,7 @@ class DeepmdPotential(Potential[ModelBatch]):
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
-        """A sample stands for a pass of training, even if a validation batch has led to it. It is not compiled."""
+        """A sample is an uncompiled pass of training, even if a validation batch has led to it."""
         with ExitStack() as undo:
             undo.callback(self.model.train if self.model.training else self.model.eval)
             self.model.train()

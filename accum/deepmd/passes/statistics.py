@@ -40,7 +40,7 @@ def _pieces(found: list[Graph], width: int, size: int, whole_frames: bool) -> It
 
 
 def _atoms_for_environments(descriptor: Any, given: int | str) -> int:
-    """Return how many atoms' environments are computed at once. Under "auto" they take a quarter of the room."""
+    """Return how many atoms' environments are computed at once. "auto" takes a quarter of the room."""
     if not isinstance(given, str):
         return given
     device = device_of(descriptor) if hasattr(descriptor, "parameters") else None

@@ -157,7 +157,7 @@ class GlobalFeed:
         else:
             splits = not to_all and (not trainer.data.ragged or self._as_graphs == set(trainer.tasks))
             items = [self._items(specs[i]) for i in rest]
-            by_rank = passes.deal(items, ranks, splits, settings.noise_scale, self._packs)
+            by_rank = passes.assign(items, ranks, splits, settings.noise_scale, self._packs)
         own = [part._replace(batch=rest[part.batch]) for part in by_rank[trainer.rank]]
         own += [Part(i, trainer.rank, ranks) for i in to_all]
         shared = any(part.of > 1 for parts in by_rank for part in parts)

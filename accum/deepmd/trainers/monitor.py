@@ -72,7 +72,7 @@ class Monitor(Job):
         return False
 
     def forget_best(self, earlier: files.EarlierRun | None) -> None:
-        """Forget the best results of full validation. Rank 0 gives `earlier`, which keeps their checkpoints."""
+        """Forget the best results of full validation. Rank 0 gives `earlier`, which keeps their files."""
         return
 
     def validate_fully(self, start: int, stop: int, rate: float) -> None:

@@ -56,7 +56,7 @@ class Setup(ABC):
 
     @abstractmethod
     def join_ranks(self) -> Ranks:
-        """Connect the ranks now, inside `command()`. DeePMD-kit does so only after it has counted neighbours."""
+        """Connect the ranks now, inside `command()`. DeePMD-kit does so only after counting neighbours."""
 
     @abstractmethod
     def constructing(self, origin: Origin) -> Scope:

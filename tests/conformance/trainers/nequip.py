@@ -12,9 +12,9 @@ class Nequip(Trainer):
     name = "NequIP"
     imports = ("nequip.scripts.train", "nequip.model", "torch._dynamo")
     shares_batches = False
-    relies_on = "nequip.train.ema:EMAWeights.update_parameters"
+    relies_on = "nequip.train.callbacks:SoftAdapt.on_train_batch_start"
     cannot = {  # noqa: RUF012
-        "test_a_signal_saves_the_run_at_once": "Lightning saves at a signal only under Slurm, as test_requeue tests"
+        "test_a_signal_saves_the_run_at_once": "Lightning saves at a signal only under Slurm"
     }
 
     def write_data(self, folder, training, validation):
