@@ -81,7 +81,7 @@ def require_same_model(own: Mapping[str, Any], saved: Mapping[str, Any], path: P
     if changes:
         raise ConfigError(
             f"Since {path} was saved, the model's {changes[0]} has changed, as it does when the data has "
-            "other elements. Nothing was written. Put the files back, or begin another run with another --name."
+            "other elements. Nothing was written. Put the files back, or begin a run with another --name."
         )
 
 
