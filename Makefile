@@ -46,8 +46,8 @@ bench: setup .venv-mace/.installed .venv-lightning/.installed
 	.venv-mace/bin/python benchmarks/mace_ranks.py $(DATA)/solvent
 	.venv-lightning/bin/python benchmarks/nequip_error.py $(DATA)
 	$(BIN)/python benchmarks/time_to_error.py $(DATA)
-	$(if $(AGAINST),$(BIN)/python benchmarks/against.py --against $(AGAINST) --count)
 	$(BIN)/python benchmarks/kernels.py
+	$(if $(AGAINST),$(BIN)/python benchmarks/against.py --against $(AGAINST) --count)
 
 # For a machine with only Python 3.12 and PyTorch 2.11, `make gpu-carry` packs the rest into build/carry, to be
 # copied there with the checkout. PARTS chooses among engine, se_e2_a, dpa3, mace and nequip.

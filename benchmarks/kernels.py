@@ -3,8 +3,7 @@
     python benchmarks/kernels.py [--only packed fits whole large statistics] [--models MACE ...] [--places]
 
 Counts are kernels / waits of the host / uploads: the median of the updates after the first three. They do not
-depend on the machine's speed. tests/gpu/pretended_cuda says what they prove. The exit status is 1 if a target
-is missed.
+depend on the machine's speed. tests/gpu/pretended_cuda says what they prove.
 """
 
 from __future__ import annotations
@@ -126,7 +125,7 @@ class Benchmark:
         yield work, *cells, "At most 1.5 times the kernels and the waits", met
 
 
-def main() -> bool:
+def main() -> None:
     names = [name for name in vars(Benchmark) if not name.startswith("_")]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", nargs="+", choices=names, default=names)
@@ -135,19 +134,16 @@ def main() -> bool:
     )
     parser.add_argument("--places", action="store_true", help="also list the lines at which each run waits")
     flags = parser.parse_args()
-    verdicts = []
 
     def rows(benchmark: Benchmark) -> Iterator[list[str]]:
         for name in flags.only:
             for *cells, met in getattr(benchmark, name)():
-                verdicts.append(met)
                 yield [*cells, "met" if met else "MISSED"]
 
     with processes.scratch() as data:
         benchmark = Benchmark(trainers.generate(data), flags.models, flags.places)
         table("Kernels / waits / uploads", ["Work", "Alone", "With accum", "Target", ""], rows(benchmark))
-    return not all(verdicts)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

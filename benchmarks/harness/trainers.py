@@ -116,6 +116,7 @@ def _deepmd(job: Job, data: Path, folder: Path) -> list[str]:
         config["model"] |= {"descriptor": _descriptor(job), "data_stat_nbatch": 1}
         # A system of one batch has the same frames in every update, whatever the order.
         inputs.write_system(folder / "water", _water(job, data, job.batch * (job.epoch or 1)))
+        (folder / "water" / "type_map.raw").write_text("O\nH\n")
         systems = [str(folder / "water")]
     if job.wide:
         config["model"]["fitting_net"] = inputs.FITTING
