@@ -7,7 +7,9 @@ at start-up, so that a trainer that has changed is an error and never a replacem
 
 from __future__ import annotations
 
-import importlib
+import builtins
+import functools
+import importlib.util
 import inspect
 import operator
 import re
@@ -15,7 +17,6 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from importlib import metadata
 from typing import Any
 
@@ -87,23 +88,31 @@ class Patch:
     def replace(self, value: Any, on: Any = None) -> AbstractContextManager[None]:
         """A context in which the name has `value`."""
         owner = self._owner(on)
-        is_builtin = inspect.ismodule(owner) and self.name in vars(importlib.import_module("builtins"))
+        is_builtin = inspect.ismodule(owner) and self.name in vars(builtins)
         return _setting(owner, self.name, value, _MISSING if is_builtin else self.original(owner))
+
+    def install(self, value: Any, on: Any = None) -> None:
+        """Give the name `value` for good. This is for import hooks, and for objects that a run owns."""
+        setattr(self._owner(on), self.name, value)
 
     def wrap(self, wrapper: Callable[..., Any], on: Any = None) -> AbstractContextManager[None]:
         """A context in which a call goes to `wrapper(original, *arguments)`. On a class, `self` is one."""
-        call = partial(wrapper, self.original(on))
-        return self.replace(lambda *given, **named: call(*given, **named), on)
+        original = self.original(on)
+
+        @functools.wraps(original, updated=())
+        def call(*given: Any, **named: Any) -> Any:
+            return wrapper(original, *given, **named)
+
+        return self.replace(call, on)
 
     def holds(self, objects: dict[str, Any]) -> bool:
         """Whether the installed trainer is as this declaration expects."""
         try:
-            if self.caller and not re.search(
-                rf"\b{self.name}\b", inspect.getsource(_resolve(self.caller, {}))
-            ):
-                return False
-            if self.caller and self.name in vars(importlib.import_module("builtins")):
-                return True
+            if self.caller:
+                if not re.search(rf"\b{self.name}\b", inspect.getsource(_resolve(self.caller, {}))):
+                    return False
+                if self.name in vars(builtins):
+                    return True
             found = _resolve(self.target, objects)
         except AttributeError:
             return False
@@ -125,7 +134,7 @@ def _resolve(path: str, objects: dict[str, Any]) -> Any:
 
 
 class Patches:
-    """The table of one trainer. `distribution` is its name for pip, and `tested` its versions, oldest first."""
+    """The table of one trainer. `distribution` is its name for pip, and `tested` has the newest last."""
 
     def __init__(self, title: str, distribution: str, tested: Sequence[str]) -> None:
         self.title, self._distribution, self.tested = title, distribution, tuple(tested)
@@ -153,6 +162,11 @@ class Patches:
             if patch.target.startswith(starts) and not patch.holds(objects):
                 raise self.changed(patch.target)
 
+    def require(self, how: str, package: str) -> None:
+        """Raise `ConfigError` if `package` cannot be imported. `how` is the command that installs it."""
+        if importlib.util.find_spec(package) is None:
+            raise ConfigError(f"{self.title} is not installed. Install it with: {how}")
+
     def version(self) -> str:
         try:
             return metadata.version(self._distribution)
@@ -162,8 +176,8 @@ class Patches:
     def changed(self, target: str) -> ConfigError:
         name = re.sub("[<>]", "", target).replace(":", ".")
         return ConfigError(
-            f"{self.title} {self.version()} has moved or changed `{name}`, which accum relies on. Install the "
-            f"tested version: pip install {self._distribution}=={self.tested[-1]}"
+            f"{self.title} {self.version()} has moved or changed `{name}`, which accum relies on. Install "
+            f"the tested version: pip install {self._distribution}=={self.tested[-1]}"
         )
 
     def warn_if_untested(self, advice: str, warn: Callable[[str], object] = warnings.warn) -> None:

@@ -17,7 +17,7 @@ _FROM_THE_ENGINE = ("nonfinite", "lr_scale", "noise_scale")
 
 
 def as_count(value: Any) -> Any:
-    """4 for `4.0` or `"4"`, as editors and scripts write it. Anything else is returned as it is."""
+    """Turn `4.0` or `"4"`, as editors and scripts write it, into 4. Return anything else as it is."""
     if isinstance(value, float) and value.is_integer():
         return int(value)
     if isinstance(value, str) and re.fullmatch(r"\s*[+-]?\d{1,18}(\.0*)?\s*", value):
@@ -37,7 +37,7 @@ def arguments() -> list[Argument]:
             "What `numb_steps`, `decay_steps`, warm-up, `disp_freq`, `save_freq`, `lcurve.out` and "
             "checkpoint names count: `micro_batch` or `update`."),
         key("weight", str, weights[0], weights.__contains__, '"auto", "equal" or "frames"',
-            "`auto` keeps what the input optimises: a batch counts by the share of a full one that it holds, "
+            "`auto` keeps what the input optimises: each system keeps its share, its frames count alike, "
             "and a loss that is no mean is computed as with `frames`. `equal`: `acc_freq = K` behaves as K "
             "times the GPUs. `frames`: as one batch of all the frames."),
         key("data_order", str, orders[0], orders.__contains__, '"global" or "stock"',
@@ -50,8 +50,8 @@ def arguments() -> list[Argument]:
             'an integer >= 1, "auto" or null',
             "The most atoms whose inner tensors are held at once. A batch may be cut, and so may a frame. "
             "`auto` is what fits, and `null` is no limit."),
-        key("pack", bool, False, lambda _: True, "true or false",
-            "Let a window's batches share passes."),
+        key("pack", bool, True, lambda _: True, "true or false",
+            "Let a window's batches share passes, wherever they can."),
         key("ramp", [dict, type(None)], None, _is_ramp,
             'a mapping from update index (>= 0) to acc_freq (>= 1), such as {"0": 2, "1000": 8}',
             '`{"update index": acc_freq, ...}`. `acc_freq` holds until the first index.'),
@@ -66,12 +66,12 @@ def counts_epochs(training: Mapping[str, Any]) -> bool:
 
 
 def length_of(training: Mapping[str, Any]) -> str:
-    """How long the input asks the run to be."""
+    """Return a text that changes whenever the input asks for a run of another length."""
     return repr([training.get(name) or None for name in ("numb_steps", "numb_epoch", "num_epoch_dict")])
 
 
 def clean(keys: Any) -> Any:
-    """`keys` with its counts as integers."""
+    """Return `keys` with its counts as integers."""
     if not isinstance(keys, Mapping):
         return keys
     return {k: as_count(v) if k in ("global_acc_freq", "max_atoms") else v for k, v in keys.items()}
@@ -79,6 +79,8 @@ def clean(keys: Any) -> Any:
 
 @dataclass(frozen=True)
 class Settings:
+    """The checked values of `training.accum`, with `acc_freq` and the norm at which gradients are clipped."""
+
     acc_freq: int
     max_grad_norm: float | None
     step_unit: str
@@ -116,16 +118,22 @@ class Settings:
 
     @classmethod
     def of(cls, training: Mapping[str, Any]) -> Settings:
-        """From the `training` section of an input."""
+        """Read the settings from the `training` section of an input."""
         return cls.parse(
             training.get("acc_freq", 1), training.get("gradient_max_norm"), training.get("accum")
         )
 
     @property
     def weight_in_effect(self) -> str:
-        """Under "auto", an input with one batch a rank in each update trains as stock does."""
+        """The `weight` to use. Under "auto", one batch a rank in each update trains as DeePMD-kit does."""
         most = max(self.global_acc_freq or self.acc_freq, *self.ramp.values(), 1)
         return "equal" if self.weight == "auto" and most == 1 else self.weight
+
+    def passes_under(self, zero_stage: int) -> tuple[int | str | None, bool]:
+        """Return `max_atoms` and `pack` as they apply. ZeRO 2 and 3 need the same passes on every rank."""
+        if zero_stage < 2:
+            return self.max_atoms, self.pack
+        return None if self.max_atoms == "auto" else self.max_atoms, False
 
     def check_run(self, optimizer: str, zero_stage: int, ranks: int) -> None:
         """Refuse what cannot work with this optimizer and this layout."""
@@ -140,7 +148,6 @@ class Settings:
             )
         uneven = {
             "a number for max_atoms": isinstance(self.max_atoms, int),
-            "pack": self.pack,
             'nonfinite: "drop"': self.nonfinite == "drop",
             "a global_acc_freq that the ranks do not divide": (self.global_acc_freq or 0) % ranks,
         }

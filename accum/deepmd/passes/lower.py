@@ -1,4 +1,7 @@
-"""A model below its search for neighbours, where it takes any graph: joined frames, or a piece of one."""
+"""Runs a model on a given graph of neighbours, such as joined frames or a piece of one frame.
+
+DeePMD-kit calls the part of a model that follows its search for neighbours the lower interface.
+"""
 
 from __future__ import annotations
 
@@ -12,13 +15,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...backends.framework import Framework
+from ...passes.potential import Counts
 from ...passes.recompute import adapter_for
 from ...plan import graphs
 from ...plan.graphs import NOBODY, Graph, Indices
+from .. import patches
 from ..data import neighbours
 from ..data.batch import Tensors, is_tensor
 from ..data.neighbours import Reach
-from ..internals import replaced
 from ..trainers import Package
 
 _SEAMS = ("call_common", "forward_common")
@@ -26,7 +30,7 @@ _GENERIC = "make_model.<locals>."
 
 
 class Extras(NamedTuple):
-    """The inputs besides the atoms' places and types."""
+    """The inputs of a pass other than the atoms' positions and types."""
 
     like: Any
     """A tensor of the coordinates' dtype and device."""
@@ -35,7 +39,7 @@ class Extras(NamedTuple):
     fparam: Any = None
     charge_spin: Any = None
     aparam: Any = None
-    """With a row for each atom."""
+    """The atomic parameters, with a row for each atom."""
 
     def frames_of(self, atoms: Indices) -> Indices:
         return np.searchsorted(self.starts, atoms, "right") - 1
@@ -68,7 +72,10 @@ def _caps(model: Any) -> Iterator[tuple[float, tuple[int, ...]]]:
 
 
 class Lower(ABC):
+    """A model's lower interface, with the rules by which its neighbours are chosen."""
+
     def __init__(self, model: Any, package: Package, seam: str, sel: Sequence[int] | None) -> None:
+        patches.check(package.name, model=model)
         self.model, self.framework, self._package = model, package.framework, package
         self.seam = seam
         """The method that the model's `forward` calls for all but the naming of its outputs."""
@@ -82,34 +89,36 @@ class Lower(ABC):
             self._names += [f"{name}_derv_c"] * (output.reducible and output.c_differentiable)
         caps = [(rcut, own if sel else ()) for rcut, own in set(_caps(model))]
         excluded = model.atomic_model.pair_exclude_types if seam == "call_common" else ()
+        blocks = [m for m in adapter_for(model).modules(model) if getattr(m, "use_dynamic_sel", False)]
+        self._angles = next(((m.a_rcut, m.a_sel) for m in blocks if hasattr(m, "a_rcut")), None)
         neighbours.library()  # before any reader is forked
         self.reach = Reach(model.get_rcut(), sel, model.mixed_types(), caps, [*map(tuple, excluded or ())])
 
+    def counts(self, found: Sequence[Graph]) -> Counts:
+        """Count each graph's centres and edges, and its angles if the model's memory follows those."""
+        each = [np.count_nonzero(graph.table != NOBODY, axis=1) for graph in found]
+        atoms, edges, most = np.array([(len(own), own.sum(), own.max()) for own in each]).T
+        return Counts(
+            atoms, edges, most, np.array([*map(self._count_angles, found)]) if self._angles else None
+        )
+
+    def _count_angles(self, graph: Graph) -> int:
+        assert self._angles
+        (cutoff, most), (centres, places) = self._angles, np.nonzero(graph.table != NOBODY)
+        vectors = graph.coord[graph.table[centres, places]] - graph.coord[centres]
+        near = np.bincount(centres[np.einsum("ij,ij->i", vectors, vectors) < cutoff**2])
+        return int((np.minimum(near, most) ** 2).sum())
+
     @abstractmethod
     def run(self, graph: Graph, extras: Extras, derivatives: bool = True) -> Rows:
-        """Unless the model is local, the result is right only if the centres are whole frames."""
-
-    def stock_list(self, coord: Any, types: Any, box: Any, reach: Reach) -> tuple[Any, ...]:
-        """Stock's search: the nodes' coordinates, types and owners, and the table, nearest first."""
-        sel = reach.sel or [types.shape[1] * (1 if box is None else self._images(box, reach))]
-        if self.seam == "call_common":
-            from deepmd.dpmodel.utils.default_neighbor_list import DefaultNeighborList
-
-            coord, types, table, owners = DefaultNeighborList().build(coord, types, box, reach.rcut, sel)
-            return coord, types, owners, table
-        search = self._package.module("utils.nlist").extend_input_and_build_neighbor_list
-        return search(coord, types, reach.rcut, sel, mixed_types=True, box=box)
-
-    def _images(self, box: Any, reach: Reach) -> int:
-        needed = neighbours.images_needed(self.framework.numpy(box).reshape(-1, 3, 3), reach.rcut)
-        return int(np.prod(2 * needed.max(0) + 1))
+        """Run the model on a graph. Unless the model is local, the centres must be whole frames."""
 
     def _of_rows(self, values: Any, rows: Indices) -> Any:
         return None if values is None else self.framework.take(values, self.framework.beside(rows, values))
 
 
 class Listed(Lower):
-    """It takes a table of neighbours, as for one frame."""
+    """A lower interface that takes a table of neighbours, to which any graph is one frame."""
 
     def run(self, graph: Graph, extras: Extras, derivatives: bool = True) -> Rows:
         if extras.charge_spin is None:
@@ -141,10 +150,12 @@ class Listed(Lower):
                 given["fparam"] = self._of_rows(extras.fparam, extras.frames_of(graph.centres))
                 for fitting in self._fittings:
                     each_alone = functools.partial(_with_a_frame_for_each_atom, fitting.forward)
-                    stack.enter_context(replaced(fitting, forward=each_alone))
+                    stack.enter_context(patches.FITTING_FORWARD.replace(each_alone, on=fitting))
             if self._sorts_again:
                 stack.enter_context(self._sorting_on_the_host())
-            stack.enter_context(replaced(model, format_nlist=lambda coord, types, table, **_: table))
+            stack.enter_context(
+                patches.FORMAT_NLIST.replace(lambda coord, types, table, **_: table, on=model)
+            )
             lower = getattr(model, f"{self.seam}_lower") if derivatives else self._atomic
             coord, types = framework.like(graph.coord[None], like), framework.beside(graph.types[None], like)
             if derivatives and self.seam == "call_common":  # which leaves that to the trainer
@@ -173,22 +184,23 @@ class Listed(Lower):
 
     @contextmanager
     def _sorting_on_the_host(self) -> Iterator[None]:
-        """Stock's sort by type takes memory for every centre times every node."""
+        """Sort neighbours by type on the host. DeePMD-kit takes memory for every centre times every node."""
 
         def by_type(table: Any, types: Any, sel: Sequence[int]) -> Any:
             own, kinds = self.framework.numpy(table)[0], self.framework.numpy(types)[0]
             return self.framework.beside(graphs.by_type(own, kinds, sel)[None], table)
 
+        patch = patches.SORT_BY_TYPE[self._package.name]
         with ExitStack() as stack:
             for module in adapter_for(self.model).modules(self.model):
                 for home in {sys.modules.get(kind.__module__) for kind in type(module).__mro__}:
-                    if hasattr(home, "nlist_distinguish_types"):
-                        stack.enter_context(replaced(home, nlist_distinguish_types=by_type))
+                    if hasattr(home, patch.name):
+                        stack.enter_context(patch.replace(by_type, on=home))
             yield
 
 
 def _with_a_frame_for_each_atom(fitting: Callable[..., Tensors], *given: Any, **named: Any) -> Tensors:
-    """A fitting net works atom by atom, and takes one `fparam` for each frame."""
+    """Call a fitting net with each atom as a frame, since it takes one `fparam` for each frame."""
 
     def turned(value: Any) -> Any:
         if not is_tensor(value) or len(value.shape) < 2:
@@ -200,7 +212,7 @@ def _with_a_frame_for_each_atom(fitting: Callable[..., Tensors], *given: Any, **
 
 
 class Edged(Lower):
-    """It takes a list of edges, with every neighbour, and its own count of atoms for each frame."""
+    """A lower interface that takes a list of edges with every neighbour, and each frame's number of atoms."""
 
     def run(self, graph: Graph, extras: Extras, derivatives: bool = True) -> Rows:
         from deepmd.dpmodel.utils.neighbor_graph import NeighborGraph
@@ -241,7 +253,9 @@ def _declares(model: Any, name: str) -> bool:
 
 
 def lower_of(model: Any, package: Package) -> Lower | None:
-    """None unless the model is DeePMD-kit's plain search, atomic model and sums, with nothing round them."""
+    """Return the model's lower interface, or None unless it is DeePMD-kit's plain search, atomic model and
+    sums.
+    """
     seam = next((name for name in _SEAMS if hasattr(type(model), name)), "")
     methods = [getattr(type(model), name, None) for name in (seam, f"{seam}_lower")]
     if not all(_GENERIC in getattr(method, "__qualname__", "") for method in methods):

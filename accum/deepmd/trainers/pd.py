@@ -1,4 +1,4 @@
-"""`deepmd.pd`'s trainer."""
+"""What is particular to the trainer of `deepmd.pd`."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from ... import ConfigError
-from ..data.batch import Batch
+from .. import patches
+from ..data.batch import LoadedBatch
 from ..data.terms import Terms
-from ..internals import log, replaced
-from .base import NEEDS, Variant
+from ..internals import log
+from .base import Variant
 from .compute import Compute
 from .data import Data
 from .monitor import Monitor
@@ -28,7 +29,10 @@ _INSTALL = (
 
 
 def true_masked_fill() -> Scope:
-    """Paddle's gradient for a tensor of values is unset memory. DPA-3 fills so by default."""
+    """Return a context in which `masked_fill` has the right gradient for a tensor of values.
+
+    Paddle's own is unset memory, and DPA-3 fills with such a tensor by default.
+    """
     import paddle
 
     def fill(self: Any, mask: Any, value: Any) -> Any:
@@ -36,7 +40,7 @@ def true_masked_fill() -> Scope:
             return paddle.where(mask.expand(self.shape), value, self)
         return paddle.masked_fill(self, mask, value)
 
-    return replaced(paddle.Tensor, masked_fill=fill)
+    return patches.MASKED_FILL.replace(fill)
 
 
 class PdSetup(Setup):
@@ -56,10 +60,10 @@ class PdSetup(Setup):
 
     @contextmanager
     def command(self) -> Iterator[None]:
-        """Stock opens the systems with its cores divided by all ranks, which can be no thread at all."""
-        loaders = self.package.module("utils.dataloader")
-        pool = loaders.Pool
-        with replaced(loaders, Pool=lambda threads: pool(max(1, threads))), true_masked_fill():
+        """Open the systems with at least one thread. DeePMD-kit divides its cores by all ranks, which can be
+        0.
+        """
+        with patches.PD_POOL.wrap(lambda pool, threads: pool(max(1, threads))), true_masked_fill():
             yield
 
     def constructing(self, origin: Origin) -> Scope:
@@ -67,12 +71,11 @@ class PdSetup(Setup):
 
         Its workers would wait for ever, for the threads of each system's loader, which a fork leaves behind.
         """
-        training = self.package.module("train.training")
         if origin.ordered:
-            return replaced(training, iter=lambda _: [])
-        if training.NUM_WORKERS:
+            return patches.PD_ITER.replace(lambda _: [])
+        if patches.PD_WORKERS.original():
             log.warning("accum: NUM_WORKERS is not used, since stock's Paddle loader hangs with workers.")
-        return replaced(training, NUM_WORKERS=0)
+        return patches.PD_WORKERS.replace(0)
 
 
 class PdData(Data):
@@ -101,19 +104,19 @@ class PdCompute(Compute):
         )
 
     def updating(self) -> Scope:
-        """A script's run is under no command."""
+        """Mend `masked_fill` here too, since a script's run is not inside `command`."""
         return true_masked_fill()
 
     def set_rate(self, rate: float) -> None:
         self.stock.scheduler.last_lr = rate
 
-    def forward(self, batch: Batch, rate: Any, learning: bool = True) -> tuple[Any, dict[str, Any]]:
+    def forward(self, batch: LoadedBatch, rate: Any, learning: bool = True) -> tuple[Any, dict[str, Any]]:
         rate = self.view.framework.lib.full([], rate, self.view.package.module("utils.env").DEFAULT_PRECISION)
         return super().forward(batch, rate, learning)
 
 
 class PdMonitor(Monitor):
-    def validation_weight(self, batch: Batch) -> int:
+    def validation_weight(self, batch: LoadedBatch) -> int:
         return batch.width
 
     def summary_writer(self) -> Any:
@@ -142,19 +145,11 @@ class PdSaving(Saving):
 
 PD = Variant(
     name="pd",
-    input_module="deepmd.pd.entrypoints.main",
-    needs=NEEDS
-    + (
-        " scheduler training_dataloader validation_dataloader valid_numb_batch get_sample_func print_header"
-        " print_on_training lcurve_should_print_header enable_tensorboard tensorboard_freq"
-        " tensorboard_log_dir enable_profiler profiling max_ckpt_keep"
-    ),
     title="Paddle",
     suffix=".pd",
     library="paddle",
     ranks_variable="PADDLE_TRAINERS_NUM",
     rank_variable="PADDLE_TRAINER_ID",
-    writer="save_model",
     zero_stage=lambda _: 0,
     stock_accumulates=True,
     stock_acc_freq="sums the gradients of training.acc_freq batches, and runs only part of the schedule",

@@ -11,34 +11,29 @@ from types import ModuleType
 from typing import Any
 
 from ...backends.framework import Framework, framework_named
-from ..internals import require
+from .. import patches
 from .origin import origin_of
 
 Scope = AbstractContextManager[Any]
+"""A context manager whose value is not used."""
 
 
 @dataclass(frozen=True)
 class Package:
-    """`deepmd.pt`, `deepmd.pd` or `deepmd.pt_expt`."""
+    """The facts of one backend: `deepmd.pt`, `deepmd.pd` or `deepmd.pt_expt`."""
 
     name: str
-    input_module: str
-    """Where the input file is read."""
-    needs: str
-    """The trainer's attributes that are checked at start-up."""
     title: str = "PyTorch"
     suffix: str = ".pt"
     library: str = "torch"
     ranks_variable: str = "WORLD_SIZE"
     rank_variable: str = "RANK"
-    writer: str = "_write_checkpoint"
-    """The trainer's method that calls the framework's `save`."""
     zero_stage: Callable[[Any], int] = lambda stock: stock.sharding.stage
     stock_accumulates: bool = False
     """Whether it makes one update of `training.acc_freq` batches."""
     stock_acc_freq: str = "ignores training.acc_freq, and updates after every batch"
     lacks: tuple[str, ...] = ()
-    """Keys of `training` that it accepts and ignores."""
+    """The keys of `training` that it accepts and ignores."""
 
     @property
     def framework(self) -> Framework:
@@ -55,15 +50,15 @@ class Package:
 
 
 def inner_of(wrapper: Any) -> Any:
-    """Stock's wrapper of the models and losses, without what makes it parallel."""
+    """Return DeePMD-kit's wrapper of the models and losses, without what makes it parallel."""
     return getattr(wrapper, "module", None) or getattr(wrapper, "_layers", wrapper)
 
 
 class View:
-    """Of `stock`, a trainer that `package` has built."""
+    """The checked attributes of `stock`, a trainer of DeePMD-kit's that `package` has built."""
 
     def __init__(self, stock: Any, package: Package) -> None:
-        require(stock, f"{package.needs} {package.writer}", "trainer")
+        patches.check(package.name, trainer=stock)
         self.stock, self.package, self.origin = stock, package, origin_of(stock)
         self.framework = package.framework
         self.wrapper, self.optimizer = stock.wrapper, stock.optimizer
@@ -81,7 +76,7 @@ class View:
 
 
 class Job:
-    """One of a trainer's jobs."""
+    """The base of the classes that each do one of a trainer's jobs."""
 
     def __init__(self, view: View) -> None:
         self.view, self.stock = view, view.stock
