@@ -1,6 +1,7 @@
 """What test_pretended_cuda.py runs on a pretended GPU of 8 MiB. It writes each case's failure, if any."""
 
 import contextlib
+import inspect
 import io
 import json
 import sys
@@ -134,6 +135,11 @@ def memory_runs_out_and_comes_back():
     with pytest.raises(torch.OutOfMemoryError):
         mebibytes(3)
     torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@case
+def the_functions_of_cuda_keep_their_signatures():
+    assert list(inspect.signature(torch.cuda.set_device).parameters) == ["device"]
 
 
 def three_steps():

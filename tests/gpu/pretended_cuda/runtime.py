@@ -83,7 +83,8 @@ def _replace_cuda():
         ),
     }
     for name, answer in answers.items():
-        setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer())
+        with_its_signature = functools.wraps(getattr(torch.cuda, name))  # which a program may check
+        setattr(torch.cuda, name, with_its_signature(lambda *_, answer=answer, **__: answer()))
     torch.cuda.set_per_process_memory_fraction = lambda share, device=None: setattr(DEVICE, "fraction", share)
     torch.cuda.Event, torch.cuda.Stream = Event, Stream
     torch.cuda._exchange_device = torch.cuda._maybe_exchange_device = lambda index: 0
