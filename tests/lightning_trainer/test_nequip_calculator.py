@@ -21,7 +21,9 @@ def calculator_of(name, kind=NequIPCalculator):
         ChemicalSpeciesToAtomTypeMapper(model_type_names=TYPES),
         NeighborListTransform(r_max=CUTOFF),
     ]
-    return kind(instantiate(MODELS[name], _convert_="all", _recursive_=False).eval(), "cpu", transforms=transforms)
+    return kind(
+        instantiate(MODELS[name], _convert_="all", _recursive_=False).eval(), "cpu", transforms=transforms
+    )
 
 
 @pytest.fixture
