@@ -82,7 +82,8 @@ class DeePMD(Trainer):
         ]
 
     def weights(self, folder):
-        return jobs.load(folder / f"model.ckpt.{self._suffix}")["model"]
+        state = jobs.load(folder / f"model.ckpt.{self._suffix}")["model"]
+        return {name: v for name, v in state.items() if "min_nbor_dist" not in name}  # not every run finds it
 
     def best_update(self, folder):
         (best,) = folder.glob("best.ckpt-*")
