@@ -38,6 +38,7 @@ class Executor:
         # For each kind of pass: the largest item, and the largest pass, that its trials stand for.
         self._covered: dict[Hashable, tuple[float, float]] = {}
         self._largest_measured = 0.0
+        self._measured_on_host = True  # asking the device at each pass would go through all the weights
         self._watching = ExitStack()  # open while a real pass is measured
 
     def size_up(
@@ -73,6 +74,7 @@ class Executor:
             most = max(cost.size, min(_GROWTH * cost.size, limit.best / 2))
             if needed <= covered or (turn and most < 2 * cost.size):
                 break
+        self._measured_on_host = device.on_host
         if device.on_host:
             keep_freed_pages(room.bytes)
         self._covered[kind] = max(item, largest), covered if needed <= covered else math.inf
@@ -109,7 +111,7 @@ class Executor:
         """
         self._watching.close()
         self._running, limit = (size, least), self.limit
-        if whole and limit.room and size > _RECORD * self._largest_measured and not self._device.on_host:
+        if whole and limit.room and size > _RECORD * self._largest_measured and not self._measured_on_host:
             self._watch(size)
         self._untended += size
         if self._untended >= limit.estimate / 2:  # passes far below the limit would only be slowed by it

@@ -167,6 +167,10 @@ def test_the_calculator(backend, tmp_path, widths, monkeypatch):
     atoms.set_cell(atoms.cell * 0.9, scale_atoms=True)
     ours.get_forces(atoms)
     assert len(searches) == 1
+    atoms.set_cell(atoms.cell[[1, 0, 2]])  # the same crystal, in a left-handed cell
+    found = ours.get_forces(atoms)
+    atoms.set_cell(atoms.cell[[1, 0, 2]])
+    np.testing.assert_allclose(found, calculator.get_forces(atoms), rtol=0, atol=1e-9)
     calculators.check_growth(calculator, ["H", "O"], widths, monkeypatch)
 
 

@@ -63,11 +63,13 @@ class Evaluator:
     def _by_stock(self, method: Callable[..., Any], named: dict[str, Any], arrays: Arrays) -> Any:
         """Call one of DeePMD-kit's methods with `named`, but on these frames."""
         inputs = {theirs: arrays.get(ours) for theirs, ours in _INPUTS.items() if theirs in named}
-        with replaced(self, "_is_running_stock", True), cells.of_either_handedness(self._variant.name):
-            if self._loaded.lower:
-                return method(**{**named, **inputs})
-            with self._loaded.in_place():
-                return method(**{**named, **inputs})
+        is_left_handed = "box" in arrays and (np.linalg.det(arrays["box"]) < 0).any()
+        with (
+            replaced(self, "_is_running_stock", True),
+            cells.of_either_handedness(self._variant.name) if is_left_handed else nullcontext(),
+            nullcontext() if self._loaded.lower else self._loaded.in_place(),
+        ):
+            return method(**{**named, **inputs})
 
     def _eval_func(self, in_batches: Callable[..., Any], method: Any, frames: int, atoms: int) -> Any:
         """Stands in for what makes `method` go through the frames in batches."""

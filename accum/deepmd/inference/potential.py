@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -49,9 +48,9 @@ class Frames:
     request: Request
     arrays: Arrays
     counts: Counts
-    graphs: Callable[[], Sequence[Graph]]
-    """It searches when it is first called, which is never if DeePMD-kit runs the frames itself."""
+    graphs: Sequence[Graph]
     by_stock: bool = False
+    """Whether DeePMD-kit's own code runs them, with its own search."""
     sample: Graph | None = None
 
     @property
@@ -69,7 +68,7 @@ class Frames:
         }
         atomic_virial = any(name.endswith("_derv_c") for name in self.request.names)
         extras = Extras(like, np.arange(frames + 1) * width, **given, atomic_virial=atomic_virial)
-        return graphs.join(self.graphs(), [width] * frames), extras
+        return graphs.join(self.graphs, [width] * frames), extras
 
     def run(self, graph: Graph, extras: Extras) -> Rows:
         """A sample keeps its graph in any case, since the tensors that it saves tell what a pass takes."""
@@ -118,18 +117,15 @@ class ModelPotential(Potential[Frames]):
         self.like = self.framework.beside(np.zeros(1, self._precision), weight)
         """A tensor of the coordinates' dtype and device."""
 
-    def _search(self, arrays: Arrays) -> list[Graph] | None:
+    def prepare(self, request: Request, arrays: Arrays) -> Frames | None:
+        """With their neighbours, or None if a frame cannot be searched."""
         places = {name: v.astype(self._precision) for name, v in arrays.items() if name in ("coord", "box")}
-        found = neighbours.of_batch(dict(arrays, **places), self.reach)
-        return [graph for graph in found if graph] if all(found) else None
-
-    def prepare(self, request: Request, arrays: Arrays, counts: Counts | None = None) -> Frames | None:
-        """None if a frame cannot be searched. With `counts`, no search is made until a pass needs one."""
-        search = functools.cache(lambda: self._search(arrays) or [])
-        if counts is None and not search():
+        searched = neighbours.of_batch(dict(arrays, **places), self.reach)
+        if not all(searched):
             return None
-        frames = Frames(self, request, arrays, counts or self._count(search()), search)
-        return frames if self.lower else self._for_stock(frames)
+        found = [graph for graph in searched if graph]
+        frames = Frames(self, request, arrays, self._count(found), found)
+        return frames if self.lower else self.stock_form(frames)
 
     def _count(self, found: Sequence[Graph]) -> Counts:
         if self.lower:
@@ -137,18 +133,18 @@ class ModelPotential(Potential[Frames]):
         each = [np.count_nonzero(graph.table != NOBODY, axis=1) for graph in found]
         return Counts(*np.array([(len(own), own.sum(), own.max()) for own in each]).T)
 
-    def _for_stock(self, frames: Frames) -> Frames:
-        count, width = frames.arrays["atype"].shape
-        each = SEARCH_BYTES * (27 if "box" in frames.arrays else 1)
+    def stock_form(self, batch: Frames) -> Frames:
+        count, width = batch.arrays["atype"].shape
+        each = SEARCH_BYTES * (27 if "box" in batch.arrays else 1)
         if self._searches_linearly and (count == 1 or not self.lower):
             each = 0 if self.reach.mixed else _SORT_BYTES
-        counts = frames.counts._replace(extra_bytes=np.full(count, each * width**2))
-        return dataclasses.replace(frames, counts=counts, by_stock=True)
+        counts = batch.counts._replace(extra_bytes=np.full(count, each * width**2))
+        return dataclasses.replace(batch, counts=counts, by_stock=True)
 
     def quicker_form(self, batch: Frames) -> Frames | None:
         """DeePMD-kit's own code may be compiled. Where neighbours tie for a place, it chooses its own."""
-        if batch.request.is_one_frame or any(isinstance(graph, TiedGraph) for graph in batch.graphs()):
-            return self._for_stock(batch)
+        if batch.request.is_one_frame or any(isinstance(graph, TiedGraph) for graph in batch.graphs):
+            return self.stock_form(batch)
         return None
 
     def counts(self, batch: Frames) -> Counts:
@@ -157,14 +153,14 @@ class ModelPotential(Potential[Frames]):
     def take(self, batch: Frames, frames: slice) -> Frames:
         arrays = {name: values[frames] for name, values in batch.arrays.items()}
         return dataclasses.replace(
-            batch, arrays=arrays, counts=batch.counts.of(frames), graphs=lambda: batch.graphs()[frames]
+            batch, arrays=arrays, counts=batch.counts.of(frames), graphs=batch.graphs[frames]
         )
 
     def sample(self, batch: Frames, frame: int, atoms: int) -> Frames:
         """A piece of the frame's graph, or for DeePMD-kit's own search, the atoms nearest to its middle."""
         one = self.take(batch, slice(frame, frame + 1))
         if self.lower:
-            piece = graphs.piece(one.graphs()[0], np.arange(atoms))
+            piece = graphs.piece(one.graphs[0], np.arange(atoms))
             return dataclasses.replace(one, counts=self.lower.counts([piece]), sample=piece)
         real = np.flatnonzero(one.arrays["atype"][0] >= 0)
         coord = one.arrays["coord"][0, real]

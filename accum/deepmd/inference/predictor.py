@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ...passes.potential import Counts
 from ...passes.runner import Runner
 from ...runs import progress
 from ..internals import log
@@ -47,7 +46,7 @@ class Predictor:
     ) -> None:
         self.potential, self._shows_progress, self._one_fparam = potential, shows_progress, one_fparam
         self._runner = Runner(potential, max_atoms, setting=setting, say=log.info, announces=True)
-        self._counted: tuple[Arrays, Counts] | None = None
+        self._fitted: Arrays | None = None
 
     def predict(
         self, arrays: Arrays, names: Sequence[str], stock: Callable[[Arrays], Sequence[Array]]
@@ -56,36 +55,41 @@ class Predictor:
 
         `names` and `stock` are as in `Request`.
         """
+        request = Request(names, stock, is_one_frame=len(arrays["atype"]) == 1)
+        found = self._of_one(request, arrays) if request.is_one_frame else self._of_many(request, arrays)
+        return [found.get(name) for name in names]
+
+    def _of_many(self, request: Request, arrays: Arrays) -> Arrays:
         (count, width), done, parts = arrays["atype"].shape, 0, []
-        request = Request(names, stock, is_one_frame=count == 1)
-        with progress.bar("frame", total=count, shown=self._shows_progress and count > 1) as bar:
+        with progress.bar("frame", total=count, shown=self._shows_progress) as bar:
             while done < count:
                 best = self._runner.executor.limit.best
                 step = max(int(max(_SEARCHED_AT_ONCE, best if math.isfinite(best) else 0)) // width, 1)
                 step = 1 if self._one_fparam and "fparam" in arrays else min(step, count - done)
-                parts.append(self._of_some(request, {k: v[done : done + step] for k, v in arrays.items()}))
+                some = {name: values[done : done + step] for name, values in arrays.items()}
+                parts.append(self._run(request, some, self.potential.prepare(request, some)))
                 done += step
                 bar.update(step)
-        return [
-            np.concatenate([part[name] for part in parts]) if all(name in part for part in parts) else None
-            for name in names
-        ]
+        shared = (name for name in request.names if all(name in part for part in parts))
+        return {name: np.concatenate([part[name] for part in parts]) for name in shared}
 
-    def _of_some(self, request: Request, arrays: Arrays) -> Arrays:
-        if (frames := self._prepare(request, arrays)) is None:  # DeePMD-kit says what it makes of them
+    def _of_one(self, request: Request, arrays: Arrays) -> Arrays:
+        """A step of dynamics that is near to one that fitted goes straight to DeePMD-kit's own code."""
+        if self._fitted and self._is_near(arrays, self._fitted):
+            return self._run(request, arrays, None)
+        frames = self.potential.prepare(request, arrays)
+        found, self._fitted = self._run(request, arrays, frames), None
+        if frames and self._runner.is_expected_to_fit(self.potential.stock_form(frames)):
+            self._fitted = {name: values.copy() for name, values in arrays.items()}
+        return found
+
+    def _run(self, request: Request, arrays: Arrays, frames: Frames | None) -> Arrays:
+        """Without `frames`, as when they cannot be searched, DeePMD-kit runs them by itself."""
+        if frames is None:
             found = dict(zip(request.names, request.stock(arrays), strict=True))
         else:
             found = {k: self.potential.framework.numpy(v) for k, v in self._runner.predict(frames).items()}
-        return {name: np.reshape(value, [len(arrays["atype"]), -1]) for name, value in found.items()}
-
-    def _prepare(self, request: Request, arrays: Arrays) -> Frames | None:
-        """A step of dynamics is sized by the neighbours of an earlier one, to spare it a second search."""
-        if request.is_one_frame and self._counted and self._is_near(arrays, self._counted[0]):
-            return self.potential.prepare(request, arrays, self._counted[1])
-        frames = self.potential.prepare(request, arrays)
-        if request.is_one_frame and frames:
-            self._counted = {name: values.copy() for name, values in arrays.items()}, frames.counts
-        return frames
+        return {name: value.reshape(len(arrays["atype"]), -1) for name, value in found.items()}
 
     def _is_near(self, now: Arrays, before: Arrays) -> bool:
         if now.keys() != before.keys() or not np.array_equal(now["atype"], before["atype"]):
