@@ -12,8 +12,8 @@ import accum
 def test_the_public_names():
     errors = {"AccumError", "ConfigError", "NonFiniteError", "UsageError"}
     assert set(accum.__all__) == {"Accumulator", "Counters", "Update", "arguments", "in_pieces"} | errors
-    members = "close counters discard flush from_config load_state_dict micro_step paused state_dict"
-    assert [name for name in dir(accum.Accumulator) if name[0] != "_"] == members.split()
+    members = "close counters discard flush forward_split from_config load_state_dict micro_step paused"
+    assert [name for name in dir(accum.Accumulator) if name[0] != "_"] == [*members.split(), "state_dict"]
     assert accum.deepmd.__all__ == ["wrap"]
 
 
