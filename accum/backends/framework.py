@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -16,6 +16,12 @@ class Framework(Protocol):
     def ranks(self) -> int: ...
     def gather(self, value: Any) -> list[Any]:
         """Every rank's, in order."""
+
+    def sum_over_ranks(self, tensor: Any) -> None:
+        """In place, on its device."""
+
+    def transfer(self, sent: Mapping[int, Any], received: Mapping[int, Any]) -> None:
+        """Send a tensor to each of some ranks, and fill one from each of some. They stay on the device."""
 
     def load(self, path: str) -> Any:
         """A checkpoint, on the host."""

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from mace.modules import MACE, ScaleShiftMACE
 
 from ..errors import AccumError
 from ..passes.cut_layers import Cutter, Layer, require
@@ -20,9 +21,33 @@ _OF_PRODUCT = {name: f"product's {name}" for name in _ATOM_INPUTS}
 _TAKES = Fields(
     nodes=("node_feats", *_ATOM_INPUTS),
     centres=tuple(_OF_PRODUCT.values()),
-    edges=("edge_attrs", "edge_feats", "cutoff"),
+    edges=("edge_attrs", "edge_feats", "cutoff", "vectors", "lengths"),
 )
 _GIVES = Fields(centres=("node_feats",))
+
+
+class _Edges(NamedTuple):
+    """Stands for the harmonics or the radial basis of all edges, which each piece computes for its own."""
+
+    module: Any
+    compute: Callable[..., Any]
+    source: Any
+    """The edges' vectors, or their lengths."""
+    atomic_numbers: Any = None
+
+
+def is_plain(model: Any) -> bool:
+    """Whether it is MACE's usual model, in which only the layers use edges, and its energy is its atoms'."""
+    return type(model) in (MACE, ScaleShiftMACE) and not hasattr(model, "joint_embedding")
+
+
+def _harmonics(module: Any, cutter: Cutter, method: Callable[..., Any], vectors: Any) -> _Edges:
+    return _Edges(module, method, vectors)
+
+
+def _radial(module: Any, cutter: Cutter, method: Callable[..., Any], *given: Any) -> tuple[_Edges, None]:
+    lengths, _, _, atomic_numbers = given
+    return _Edges(module, method, lengths, atomic_numbers), None
 
 
 def layers_of(model: Any) -> list[Layer]:
@@ -37,6 +62,11 @@ def layers_of(model: Any) -> list[Layer]:
         require("MACE", product, "forward", "node_feats sc node_attrs ...")
         layers.append(Layer(interaction, "forward", _postponed))
         layers.append(Layer(product, "forward", partial(_layer, (interaction, product), interaction.forward)))
+    if is_plain(model):
+        harmonics, radial = model.spherical_harmonics, model.radial_embedding
+        require("MACE", radial, "forward", "edge_lengths node_attrs edge_index atomic_numbers")
+        layers.append(Layer(harmonics, "forward", partial(_harmonics, harmonics)))
+        layers.append(Layer(radial, "forward", partial(_radial, radial)))
     return layers
 
 
@@ -56,6 +86,16 @@ def _layer(
 ) -> Any:
     given = dict(node_feats)  # the interaction's arguments, from `_postponed`
     graph = EdgeList(given.pop("edge_index").cpu().numpy(), len(given["node_feats"]))
+    given["node_feats"], modules, harmonics, radial = (
+        cutter.with_halo(given["node_feats"]),
+        [*blocks],
+        None,
+        None,
+    )
+    if isinstance(given["edge_attrs"], _Edges):
+        harmonics, radial, _ = (given.pop(name, None) for name in ("edge_attrs", "edge_feats", "cutoff"))
+        given |= {"vectors": harmonics.source, "lengths": radial.source}
+        modules.append(radial.module)
     tensors = {name: value for name, value in given.items() if isinstance(value, torch.Tensor)}
     if unknown := (tensors.keys() - _TAKES.kinds().keys()) | (for_product.keys() - _OF_PRODUCT.keys()):
         raise AccumError(f"accum cannot cut a layer that takes {min(unknown)}. Pass --max_atoms none.")
@@ -65,6 +105,11 @@ def _layer(
 
     def call(piece: Subgraph, own: Tensors, needed: Sequence[str]) -> Tensors:
         centres, keywords = len(piece.centres), settings | {name: own[name] for name in names}
+        if harmonics and radial:
+            keywords["edge_attrs"] = harmonics.compute(keywords.pop("vectors"))
+            keywords["edge_feats"], keywords["cutoff"] = radial.compute(
+                keywords.pop("lengths"), own["node_attrs"], piece.edge_index, radial.atomic_numbers
+            )
         if drops_ghosts:
             # As under LAMMPS, a block then spends little on atoms that only send. A first layer fetches none.
             keywords |= {"lammps_class": True, "lammps_natoms": (centres, 0), "first_layer": True}
@@ -74,4 +119,4 @@ def _layer(
         return {"node_feats": combine(node_feats=message[:centres], sc=skip, **rest)}
 
     arguments = tensors | {_OF_PRODUCT[name]: value for name, value in for_product.items()}
-    return cutter.run(GraphLayer(call, _TAKES, _GIVES), blocks, graph, arguments)["node_feats"]
+    return cutter.run(GraphLayer(call, _TAKES, _GIVES), modules, graph, arguments)["node_feats"]

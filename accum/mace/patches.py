@@ -108,7 +108,9 @@ _EVAL = "mace.cli.eval_configs"
 EVAL_PARSE = _declare(f"{_EVAL}:parse_args", "", reason="It is called, to parse the flags as MACE does.")
 EVAL_ARGPARSE = _declare(f"{_EVAL}:argparse", reason="The parser that it makes gets --max_atoms.")
 EVAL_RUN = _declare(f"{_EVAL}:run", "args", reason="It is called.")
-EVAL_OUTPUT = _declare(f"{_EVAL}:get_model_output", "model batch ...", reason=_IN_PIECES, caller=f"{_EVAL}:run")
+EVAL_OUTPUT = _declare(
+    f"{_EVAL}:get_model_output", "model batch ...", reason=_IN_PIECES, caller=f"{_EVAL}:run"
+)
 EVAL_BATCHES = _declare(
     "mace.tools.torch_geometric.dataloader:DataLoader", reason="It shows the progress.", caller=f"{_EVAL}:run"
 )

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ..passes.cut_layers import Layer
-from ..passes.potential import Counts, Loss, Outputs, Pool, Potential, alone, counts_of_graph
+from ..passes.potential import BatchGraph, Counts, Loss, Outputs, Pool, Potential, alone, counts_of_graph
+from ..plan.regions import Region
 from . import patches
-from .layers import layers_of
+from .layers import is_plain, layers_of
 
 # What MACE's losses and metrics read from the model.
 PREDICTIONS = ("energy", "forces", "virials", "stress", "dipole", "polarizability", "magforces")
@@ -107,6 +109,34 @@ class MacePotential(Potential[MaceBatch]):
 
     def layers(self, batch: MaceBatch) -> Sequence[Layer]:
         return self._layers
+
+    @property
+    def has_regions(self) -> bool:
+        """Whether ranks can share a frame."""
+        return bool(self._layers) and is_plain(self.model)
+
+    def graph(self, batch: MaceBatch) -> BatchGraph | None:
+        if not self.has_regions:
+            return None
+        positions, edges = (self.framework.numpy(batch.collated[key]) for key in ("positions", "edge_index"))
+        return BatchGraph(positions, edges, partial(self._predict_region, batch))
+
+    def _predict_region(self, batch: MaceBatch, region: Region) -> Outputs:
+        framework, inputs = self.framework, batch.inputs()
+        like, atoms = inputs["positions"], len(inputs["positions"])
+        nodes, edges = (framework.beside(rows, like) for rows in (region.nodes, region.edges))
+        inputs |= {key: inputs[key][nodes] for key in ("positions", "node_attrs", "batch")}
+        inputs |= {key: inputs[key][edges] for key in _OF_EDGES}
+        inputs["edge_index"] = framework.beside(region.edge_index, like)
+        found = self._forward(inputs, **self.keywords)
+        energies = found["node_energy"] * framework.like(region.is_own, found["node_energy"])
+        outputs = {
+            "energy": framework.sum_rows(energies, inputs["batch"], len(found["energy"])).to(like.dtype)
+        }
+        for name in (name for name in ("forces", "virials", "stress") if found.get(name) is not None):
+            value = found[name] * (not region.borrows)
+            outputs[name] = framework.sum_rows(value, nodes, atoms) if name == "forces" else value
+        return outputs
 
     @property
     def follows_periodicity(self) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import BatchSampler, ConcatDataset, DataLoader
 
-from ..plan import passes
+from ..plan import passes, regions
 from ..runs.ranks import Ranks
 
 _KEPT = ("collate_fn", "num_workers", "pin_memory", "multiprocessing_context", "generator")
@@ -24,6 +24,8 @@ class RankBatch(NamedTuple):
     """MACE's batch, or None if the update has fewer frames than there are ranks and this one has none."""
     weight: float
     """It is the same on every rank that has frames, since each one's loss already counts it by its frames."""
+    regions: bool = False
+    """Whether every rank has all the update's frames, and runs a region of their atoms."""
 
 
 def _edges_in_memory(dataset: Any) -> Any:
@@ -52,6 +54,8 @@ class WindowSampler:
         self.divides = is_global and ranks.size > 1
         self._edges = _edges_in_memory(loader.dataset) if self.divides else np.ones(0, np.int64)
         self._learned = np.zeros_like(self._edges)  # by this rank alone, so nothing may be divided by it yet
+        self.has_regions = False
+        """Set it if the model lets ranks share a frame."""
         self.updates = math.ceil(len(loader) / acc_freq)
         """In an epoch."""
         self.frames = loader.batch_size * acc_freq * (1 if self.divides else ranks.size)
@@ -69,23 +73,30 @@ class WindowSampler:
         """
         loader, known = loader or self._loader, self._edges[self._edges > 0]
         usual, learns = float(known.mean()) if len(known) else 1.0, len(known) < len(self._edges)
-        drawn = deque[tuple[list[int], float]]()
+        drawn = deque[tuple[list[int], float, bool]]()
 
         def to_read() -> Iterator[list[int]]:
             for frames in itertools.islice(self.windows(loader), done, None):
-                own, sharers = frames, 1
+                own, sharers, shared = frames, 1, False
                 if self.divides:
-                    edges = [each or usual for each in self._edges[frames].tolist()]
-                    own = [frames[at] for at in own_frames(edges, self._ranks)]
-                    sharers = min(len(frames), self._ranks.size)
-                drawn.append((own, len(frames) / sharers))
+                    edges, ranks = [each or usual for each in self._edges[frames].tolist()], self._ranks
+                    sizes = np.divide(edges, regions.EDGES_AN_ATOM)
+                    shared = self.has_regions and regions.is_worth_sharing(
+                        sizes.max(), sizes.sum(), ranks.size
+                    )
+                    if not shared:
+                        own, sharers = (
+                            [frames[at] for at in own_frames(edges, ranks)],
+                            min(len(frames), ranks.size),
+                        )
+                drawn.append((own, len(frames) / sharers, shared))
                 yield own or frames[:1]  # a loader cannot collate no frames
 
         options = {name: getattr(loader, name) for name in _KEPT}
         for collated in DataLoader(loader.dataset, batch_sampler=to_read(), **options):
-            own, weight = drawn.popleft()
+            own, weight, shared = drawn.popleft()
             if own and learns:
                 self._learned[own] = np.diff(collated.__slices__["edge_index"]) + 1
-            yield RankBatch(collated if own else None, weight)
+            yield RankBatch(collated if own else None, weight, shared)
         if learns:
             self._edges = np.max([self._edges, *self._ranks.gather(self._learned)], axis=0)

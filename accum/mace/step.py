@@ -11,6 +11,7 @@ import torch
 
 from .. import Accumulator, NonFiniteError, Update
 from ..passes.runner import Runner
+from ..plan.passes import Part
 from ..runs.ranks import Ranks
 from ..runs.stopping import Stopper
 from ..runs.updates import Updater, WeightedBatch
@@ -31,6 +32,7 @@ class Step:
     ) -> None:
         self._ranks, self._divides = stopper.ranks, sampler.divides
         self._potential = MaceTraining(arguments, sampler.divides)
+        sampler.has_regions = self._potential.has_regions
         self.runner = Runner(
             self._potential,
             way.max_atoms,
@@ -61,8 +63,11 @@ class Step:
         if self._divides and self._potential.follows_periodicity:
             periodic = any(self._ranks.gather(any(each.periodic for each in own)))
             own = [each._replace(periodic=periodic) for each in own]
+        part = Part(0, self._ranks.rank, self._ranks.size, regions=True) if batch.regions else Part(0)
         try:
-            update = self._updater.run(self.acc, [WeightedBatch(each, batch.weight) for each in own])
+            update = self._updater.run(
+                self.acc, [WeightedBatch(each, batch.weight, part=part) for each in own]
+            )
         except NonFiniteError as error:
             raise NonFiniteError(
                 "A batch's gradient is not finite, so training stopped before it could reach the weights. "
@@ -70,7 +75,7 @@ class Step:
             ) from error
         if ema is not None:
             ema.update()
-        atoms = [count for each in own for count in each.counts.atoms.tolist()]
+        atoms = [count for each in own if not part.place for count in each.counts.atoms.tolist()]
         self.latest = update, len(atoms), sum(atoms)
         # MACE's own ranks each log their own part of the loss.
         loss = update.loss if self._divides or self._ranks.size == 1 else self._updater.results[0].loss.item()

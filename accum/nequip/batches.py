@@ -77,6 +77,16 @@ class NequipBatch(NamedTuple):
         part[Keys.NUM_NODES_KEY] = torch.full_like(part[Keys.NUM_NODES_KEY], count)
         return NequipBatch(part, Counts(np.array([count]), np.array([len(centres)])), False)
 
+    def of_region(self, nodes: Any, edges: Any, edge_index: Any) -> Data:
+        """Those atoms and edges of all its frames. `edge_index` counts in `nodes`, with the senders first."""
+        rows = {"node": nodes, "edge": edges}
+        part = {
+            field: v[rows[kind]] if (kind := kind_of(field)) in rows else v
+            for field, v in self.data.items()
+            if _EDGES not in field
+        }
+        return part | {_EDGES: edge_index.flip(0), Keys.BATCH_KEY: self.data[Keys.BATCH_KEY][nodes]}
+
     def _part(self, frames: slice, atoms: slice, edges: Any) -> Data:
         rows, part = {"graph": frames, "node": atoms, "edge": edges}, {}
         for field, value in self.data.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -16,16 +17,21 @@ from ..passes.subgraphs import EdgeList, Subgraph
 from ..patches import replaced
 from .batches import Data
 
+_PAIR_POTENTIALS = {"AddRadialCutoffToData", "ZBL", "LennardJones", "SimpleLennardJones"}
 # Each of these reads only an atom, its edges, and its neighbours' types.
 _LOCAL = {
     "EdgeLengthNormalizer", "BesselEdgeLengthEncoding", "ProductTypeEmbedding", "TwoBodySplineScalarEmbed",
     "ScalarMLP", "TwoBodySphericalHarmonicTensorEmbed", "Allegro_Module", "EdgewiseReduce",
-    "PerTypeScaleShift", "AddRadialCutoffToData", "ZBL", "LennardJones", "SimpleLennardJones",
+    "PerTypeScaleShift", *_PAIR_POTENTIALS,
 }  # fmt: skip
 _CONVOLUTION_TAKES = Fields(
     nodes=(Keys.NODE_FEATURES_KEY, Keys.NODE_ATTRS_KEY, Keys.ATOM_TYPE_KEY),
     edges=(Keys.EDGE_ATTRS_KEY, Keys.EDGE_EMBEDDING_KEY),
 )
+# A convolution that computes the harmonics and the radial basis of its own edges, with these modules.
+_EMBEDDING_TAKES = _CONVOLUTION_TAKES._replace(edges=(Keys.EDGE_VECTORS_KEY,))
+_EMBEDDING = ["SphericalHarmonicEdgeAttrs", "EdgeLengthNormalizer", "BesselEdgeLengthEncoding", "ApplyFactor"]
+_READOUT = {"ScalarMLP", "PerTypeScaleShift", "AtomwiseReduce"}
 _NETWORK_TAKES = Fields(nodes=(Keys.ATOM_TYPE_KEY,), edges=(Keys.EDGE_VECTORS_KEY,))
 
 
@@ -48,6 +54,8 @@ class _Stage(NamedTuple):
     def run(self, cutter: Cutter, data: Data) -> Data:
         data = with_edge_vectors_(data, with_lengths=False)
         arguments = {field: data[field] for field in self.takes.kinds()}
+        if Keys.NODE_FEATURES_KEY in arguments:
+            arguments[Keys.NODE_FEATURES_KEY] = cutter.with_halo(arguments[Keys.NODE_FEATURES_KEY])
         # NequIP lists the receivers first.
         graph = EdgeList(data[Keys.EDGE_INDEX_KEY].cpu().numpy()[::-1], len(data[Keys.ATOM_TYPE_KEY]))
         layer = GraphLayer(self._call, self.takes, Fields(nodes=(self.gives,)))
@@ -97,11 +105,43 @@ def _is_local(module: Any) -> bool:
     return name_of(module) in _LOCAL
 
 
+def _is_plain_nequip(network: Any) -> bool:
+    """Whether it is as NequIP's own builder makes it: the embeddings, the convolutions, and a readout."""
+    modules = [*network]
+    after = [*itertools.dropwhile(_is_convolution, modules[5:])]
+    return (
+        [*map(name_of, modules[:5])] == ["NodeTypeEmbed", *_EMBEDDING]
+        and len(after) < len(modules) - 5
+        and all(name_of(module) in {*_READOUT, *_PAIR_POTENTIALS} for module in after)
+    )
+
+
+def has_regions(model: Any) -> bool:
+    """Whether its atoms affect each other only in stages that run in pieces, so ranks can share a frame."""
+    networks = [
+        m.model.func for m in model.modules() if name_of(getattr(m, "model", None)) == "ForceStressOutput"
+    ]
+    if len(networks) != 1 or name_of(networks[0]) != "SequentialGraphNetwork":
+        return False
+    *body, last = networks[0]
+    return name_of(last) == "AtomwiseReduce" and (all(map(_is_local, body)) or _is_plain_nequip(networks[0]))
+
+
 def _steps(network: Any, keeps_fields: bool) -> list[Any]:
     """Its modules, some joined into stages. Allegro is one stage up to the sum over atoms."""
     *body, last = network
     if body and not keeps_fields and name_of(last) == "AtomwiseReduce" and all(map(_is_local, body)):
         return [_Stage(body, _NETWORK_TAKES, last.field), last]
+    if not keeps_fields and _is_plain_nequip(network):
+        (types, *embedding), rest = [*network][:5], [*network][5:]
+        stages = [
+            _Stage([*embedding, m], _EMBEDDING_TAKES, Keys.NODE_FEATURES_KEY)
+            for m in rest
+            if _is_convolution(m)
+        ]
+        after = rest[len(stages) :]
+        # A pair potential reads the edges' lengths and their cutoff.
+        return [types, *stages, *([] if {*map(name_of, after)} <= _READOUT else embedding[1:3]), *after]
     return [
         _Stage([module], _CONVOLUTION_TAKES, Keys.NODE_FEATURES_KEY) if _is_convolution(module) else module
         for module in network

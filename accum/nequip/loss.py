@@ -30,6 +30,8 @@ class NequipTraining(NequipPotential):
         self._trainer, module = trainer, trainer.lightning_module
         self._managers = [each for each in (module.loss, module.train_metrics) if each is not None]
         super().__init__(module, self._autocast_forward, fields_read_by(self._managers))
+        # The gradient of a shared frame is computed without a loss scale.
+        self.has_regions &= getattr(trainer.precision_plugin, "scaler", None) is None
         self.begin(0)
         for metric in module.modules() if trainer.world_size > 1 else ():
             # Its sum begins as the integer 0. A rank that kept it would read the others' floats as integers.
@@ -78,7 +80,7 @@ class NequipTraining(NequipPotential):
             self.with_inputs(outputs, batch),
             self.model.process_target(batch.data, self._batch_idx),
         )
-        with _pooling(self._copy, None if pool is alone else noting):
+        with _pooling(self._copy, noting if self._trainer.world_size > 1 else None):
             value = self._copy(output, target)["weighted_sum"]
         if not value.requires_grad:  # none of this rank's frames has a label
             value = value + sum(each[:0].sum() for each in outputs.values() if each.requires_grad)

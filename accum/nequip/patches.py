@@ -26,7 +26,9 @@ SOFT_ADAPT = _declare(
 _SYNC = "A metric has collectives of its own, and a loss is called more often on a rank with more pieces."
 SYNCS = _declare("<metric>.dist_sync_on_step", reason=_SYNC)
 SYNC = _declare("<metric>.dist_sync_fn", reason=_SYNC)
-CALL_MODEL = _declare("<calculator>.call_model", "data", reason="The model's layers run in pieces if they must.")
+CALL_MODEL = _declare(
+    "<calculator>.call_model", "data", reason="The model's layers run in pieces if they must."
+)
 EXTRA_OUTPUTS = _declare(
     "<calculator>.save_extra_outputs", "out", reason="A subclass that has its own may read any field."
 )

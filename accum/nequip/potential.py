@@ -4,18 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 from nequip.data import AtomicDataDict as Keys
 
 from ..passes.cut_layers import Layer
-from ..passes.potential import Counts, Integers, Outputs, Potential
+from ..passes.potential import BatchGraph, Counts, Integers, Outputs, Potential
+from ..plan.regions import Region
 from . import patches
 from .batches import Data, NequipBatch, kind_of
-from .layers import layers_of, name_of
+from .layers import has_regions, layers_of, name_of
 
 _INNER = {Keys.NODE_FEATURES_KEY, Keys.NODE_ATTRS_KEY, Keys.FEATURE_NORM_FACTOR_KEY}
+SUMS = {Keys.TOTAL_ENERGY_KEY, Keys.PER_ATOM_ENERGY_KEY, Keys.FORCE_KEY, Keys.STRESS_KEY, Keys.VIRIAL_KEY}
+"""The outputs to which each region of a frame adds its part."""
 _NAME_THEIR_FIELD = {"BaseModifier", "PerAtomModifier", "MappedFieldModifier"}
 
 
@@ -41,6 +45,8 @@ class NequipPotential(Potential[NequipBatch]):
         self._graph_models = [each for each in model.modules() if hasattr(each, "is_compile_graph_model")]
         self.inputs = {field for each in self._graph_models for field in each.model_input_fields}
         self._layers = layers_of(model, read is None or any(map(_is_inner, read)))
+        self.has_regions = read is not None and {*read} <= SUMS and has_regions(model)
+        """Whether ranks can share a frame."""
 
     def counts(self, batch: NequipBatch) -> Counts:
         return batch.counts
@@ -67,6 +73,35 @@ class NequipPotential(Potential[NequipBatch]):
 
     def layers(self, batch: NequipBatch) -> Sequence[Layer]:
         return self._layers
+
+    def graph(self, batch: NequipBatch) -> BatchGraph | None:
+        if not self.has_regions:
+            return None
+        positions, edges = (
+            self.framework.numpy(batch.data[f]) for f in (Keys.POSITIONS_KEY, Keys.EDGE_INDEX_KEY)
+        )
+        return BatchGraph(positions, edges[::-1], partial(self._predict_region, batch))
+
+    def _predict_region(self, batch: NequipBatch, region: Region) -> Outputs:
+        framework, like = self.framework, batch.data[Keys.POSITIONS_KEY]
+        nodes, *edges = (framework.beside(a, like) for a in (region.nodes, region.edges, region.edge_index))
+        data = batch.of_region(nodes, *edges)
+        with self.measuring():  # a compiled model calls no layers
+            found = self._forward(data.copy())
+        own = found[Keys.PER_ATOM_ENERGY_KEY] * framework.like(
+            region.is_own[:, None], found[Keys.PER_ATOM_ENERGY_KEY]
+        )
+        outputs = {
+            Keys.TOTAL_ENERGY_KEY: framework.sum_rows(own, data[Keys.BATCH_KEY], len(batch.counts.atoms)),
+            Keys.PER_ATOM_ENERGY_KEY: framework.sum_rows(own, nodes, len(like)),
+            Keys.FORCE_KEY: framework.sum_rows(
+                found[Keys.FORCE_KEY] * (not region.borrows), nodes, len(like)
+            ),
+        }
+        of_cells = [
+            field for field in (Keys.STRESS_KEY, Keys.VIRIAL_KEY) if field in found and found[field].numel()
+        ]
+        return outputs | {field: found[field] * (not region.borrows) for field in of_cells}
 
     def rows(self, batch: NequipBatch, name: str) -> Integers:
         atoms, edges = batch.counts[:2]

@@ -7,20 +7,26 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch.utilities import move_data_to_device
+from nequip.data import AtomicDataDict as Keys
 from nequip.train import EMALightningModule
 from nequip.train.callbacks import SoftAdapt
 
 from .. import Accumulator
+from ..passes.pooling import Exchanges, PooledLoss
 from ..passes.runner import Runner
+from ..plan import regions
+from ..plan.passes import Part
 from ..runs.ranks import Ranks
 from ..runs.stopping import Stopper
-from ..runs.updates import Updater, WeightedBatch
+from ..runs.updates import Result, Updater, WeightedBatch
 from ..runs.verify import Comparison, Verifier, Way
 from . import patches
 from .batches import Data, NequipBatch
 from .loss import NequipTraining
+from .potential import SUMS
 
 log = logging.getLogger("accum")
 
@@ -49,18 +55,50 @@ class Training:
         if self._verifies:
             with acc.paused():
                 raise SystemExit(0 if self._verify(batch) else 1)
-        self._updater.add(acc, [WeightedBatch(batch, len(batches))])
-        (result,), self._updater.results = self._updater.results, []
+        if self._is_worth_sharing(batch):
+            result = self._add_in_regions(acc, batch, len(batches))
+        else:
+            result = self._add(acc, WeightedBatch(batch, len(batches)))
         if result.details:
             self._potential.log(batch, **result.details)
         self.trained = len(batch.counts.atoms), int(batch.counts.atoms.sum())
         return result.loss
 
+    def _add(self, acc: Accumulator, batch: WeightedBatch) -> Result:
+        self._updater.add(acc, [batch])
+        (result,), self._updater.results = self._updater.results, []
+        return result
+
+    def _is_worth_sharing(self, batch: NequipBatch) -> bool:
+        """Whether one rank has a frame that dwarfs the window's others. Every rank calls it."""
+        if self._ranks.size == 1 or not self._potential.has_regions:
+            return False
+        sizes = np.concatenate(self._ranks.gather(batch.counts.edges)) / regions.EDGES_AN_ATOM
+        return regions.is_worth_sharing(sizes.max(), sizes.sum(), self._ranks.size)
+
+    def _of_all_ranks(self, own: NequipBatch) -> list[Data]:
+        return move_data_to_device(
+            self._ranks.gather(move_data_to_device(own.data, "cpu")), self._module.device
+        )
+
+    def _add_in_regions(self, acc: Accumulator, own: NequipBatch, weight: float) -> Result:
+        """All ranks run the frames of all. The result is that of this rank's own, for its metrics."""
+        potential, ranks, every = self._potential, self._ranks, self._of_all_ranks(own)
+        whole, part = NequipBatch.of(every, potential.needed), Part(0, ranks.rank, ranks.size, regions=True)
+        result = self._add(acc, WeightedBatch(whole, weight * ranks.size, part=part))
+        first = sum(map(Keys.num_frames, every[: ranks.rank]))
+        outputs = {}
+        for field in SUMS & result.details["output"].keys():
+            start = int(potential.rows(whole, field)[:first].sum())
+            outputs[field] = result.details["output"][field][start:][: potential.rows(own, field).sum()]
+        loss = PooledLoss(potential, own, Exchanges(ranks.gather, ranks.rank, ranks.size, 0))
+        return result._replace(details=loss(loss.settle(outputs)).details)
+
     def _verify(self, batch: NequipBatch) -> bool:
         module, ranks = self._module, self._ranks
 
         def window_of(own: NequipBatch) -> Comparison:
-            every = move_data_to_device(ranks.gather(move_data_to_device(own.data, "cpu")), module.device)
+            every = self._of_all_ranks(own)
             words = "NequIP's own gradient of them as one batch, in one process."
             return Comparison([(NequipBatch.of(every), 1.0)], words, lambda _: ([WeightedBatch(own)], False))
 

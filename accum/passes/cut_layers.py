@@ -12,6 +12,7 @@ import numpy as np
 from ..errors import ConfigError
 from ..patches import replaced, takes
 from .graph_layer import GraphLayer, Tensors, kept, on_device, recomputed
+from .halo import Halo
 from .layer_state import LayerState
 from .recompute import Adapter, Tensor, adapter_for
 from .subgraphs import Graph, Subgraph
@@ -37,20 +38,25 @@ def require(trainer: str, module: Any, method: str, *parameters: str) -> None:
 
 
 class Cutter:
-    """Runs the layers of a forward pass in pieces. `cutting` describes `atoms` and `keep`.
+    """Runs the layers of a forward pass in pieces. `cutting` describes the arguments.
 
     A trainer's own layers are known to follow the rule of `GraphLayer` and to have no state that moves, so
     they are not checked as a user's are.
     """
 
-    def __init__(self, atoms: int, keep: float) -> None:
-        self._atoms, self._keep = atoms, keep
+    def __init__(self, atoms: int, keep: float, halo: Halo | None = None) -> None:
+        self._atoms, self._keep, self._halo = atoms, keep, halo
         self._graph: tuple[Any, ...] = ()
         self._pieces: list[Subgraph] = []
 
     def kept_atoms(self, count: int) -> int:
         """How many of so many atoms run once, as an ordinary graph."""
+        count = self._halo.centres if self._halo else count
         return count if count <= self._atoms else int(self._keep * count)
+
+    def with_halo(self, features: Tensor) -> Tensor:
+        """Each layer passes the features of the layer before through this once, with a row for each node."""
+        return self._halo.complete(features) if self._halo else features
 
     def run(self, layer: GraphLayer, modules: Sequence[Any], graph: Graph, arguments: Tensors) -> Tensors:
         """The layer's results on the whole graph. `modules` hold all the parameters that it uses."""
@@ -66,7 +72,7 @@ class Cutter:
     def _cut(self, ops: Adapter, graph: Graph, like: Tensor) -> list[Subgraph]:
         """A model's layers mostly run on one graph, and then they share its subgraphs."""
         fields: list[Any] = list(graph)
-        last, count = self._graph, graph.counts().centres
+        last, count = self._graph, self._halo.centres if self._halo else graph.counts().centres
         if len(last) != len(fields) or not all(map(np.array_equal, last, fields)):
             bounds = sorted({0, *range(self.kept_atoms(count), count, self._atoms), count})
             self._graph, self._pieces = graph, [on_device(ops, piece, like) for piece in graph.cut(bounds)]
@@ -74,16 +80,18 @@ class Cutter:
 
 
 @contextmanager
-def cutting(layers: Sequence[Layer], atoms: int, keep: float = 0) -> Iterator[None]:
+def cutting(layers: Sequence[Layer], atoms: int, keep: float = 0, halo: Halo | None = None) -> Iterator[None]:
     """A forward pass inside it holds the inner tensors of so many `atoms`. Backward passes may follow it.
 
     `keep` is a share of the atoms, from 0 to 1, whose inner tensors are held too, and so never recomputed.
     That adds about the same share of the memory that the model takes uncut.
+
+    With `halo`, the pass is on a region of a graph, and its layers give zeros for other regions' atoms.
     """
     if not 0 <= keep <= 1:
         raise ConfigError(f"keep is {keep!r}, but it must be a share from 0 to 1.")
-    cutter = Cutter(atoms, keep)
+    cutter = Cutter(atoms, keep, halo)
     with ExitStack() as undo:
-        for module, method, in_pieces in layers if keep < 1 else ():
+        for module, method, in_pieces in layers if keep < 1 or halo else ():
             undo.enter_context(replaced(module, method, partial(in_pieces, cutter, getattr(module, method))))
         yield

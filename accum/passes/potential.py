@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..backends import framework_of
+from ..plan.regions import Region
 from .cut_layers import Layer
 
 Tensor = Any
@@ -58,6 +59,16 @@ class AtomPieces(Protocol):
 
     def combine(self, pieces: Sequence[slice], joined: Outputs) -> Outputs:
         """The batch's outputs if only these pieces contributed, from their contributions end to end."""
+
+
+class BatchGraph(NamedTuple):
+    """A batch as one graph, whose regions can run on different ranks."""
+
+    positions: NDArray[np.floating]
+    edge_index: Integers
+    """Senders, then receivers. Like `positions`, it is on the host."""
+    predict: Callable[[Region], Outputs]
+    """What a region adds to the batch's outputs. Its layers pass their input through `Cutter.with_halo`."""
 
 
 class Potential(ABC, Generic[B]):
@@ -152,6 +163,10 @@ class Potential(ABC, Generic[B]):
 
     def atom_pieces(self, batch: B) -> AtomPieces:
         raise NotImplementedError(f"{type(self).__name__} is not local.")
+
+    def graph(self, batch: B) -> BatchGraph | None:
+        """None unless atoms affect each other only through the model's `layers`, and its outputs are sums."""
+        return None
 
     def kind(self, batch: B) -> Hashable:
         """The same for all batches whose atoms and edges cost alike. Each kind is measured by itself."""

@@ -11,10 +11,12 @@ from typing import Any, Generic, TypeVar
 from ..backends import device_of
 from ..plan import windows
 from ..plan.passes import Part
+from ..plan.regions import Region
 from ..plan.windows import Load, Planned
 from .cut_batch import CutBatch
 from .cut_layers import cutting
 from .executor import Executor
+from .halo import Halo
 from .pooling import BatchLoss, Exchanges, SharedLoss
 from .potential import B, Loss, Outputs, Potential
 from .sizing import Sizer, too_large
@@ -44,7 +46,7 @@ class Runner(Generic[B]):
         say: Callable[[str], object] = lambda _: None,
         announces: bool = False,
     ) -> None:
-        self.potential, self._max_frames, self._say = potential, max_frames, say
+        self.potential, self._max_frames, self.say = potential, max_frames, say
         self.executor = Executor(device_of(potential.model), max_atoms, setting, readers)
         self._sizer = Sizer(potential, self.executor, training)
         self._has_told_of_a_cut = False
@@ -54,7 +56,7 @@ class Runner(Generic[B]):
         """Find the limit for such batches, unless it is known. Training gives its accumulator's `paused`."""
         self._sizer.measure(batches, paused)
         if self._announcement and batches:
-            self._say(f"{self._announcement} {self.describe()}.")
+            self.say(f"{self._announcement} {self.describe()}.")
             self._announcement = ""
 
     def describe(self) -> str:
@@ -86,30 +88,44 @@ class Runner(Generic[B]):
         If that frame does not fit, its layers run in pieces. As many atoms as there is room for keep their
         inner tensors, and only the rest are computed again in the backward pass.
         """
-        potential, limit = self.potential, self.executor.limit
         if frame is None:
             self.executor.starting(size)
             yield
             return
-        atoms = at_a_time = int(potential.counts(batch).atoms[frame])
-        layers, kept = potential.layers(batch), 0.0
+        atoms = int(self.potential.counts(batch).atoms[frame])
+        at_a_time, kept = self._starting_atoms(batch, frame, atoms, size)
+        with cutting(self.potential.layers(batch) if at_a_time < atoms else (), at_a_time, kept):
+            yield
+
+    def running_region(self, batch: B, region: Region, halo: Halo) -> AbstractContextManager[None]:
+        """The same for this rank's region of a batch that all ranks share."""
+        counts = self.potential.counts(batch)
+        share = max(region.centres / counts.atoms.sum(), len(region.edges) / counts.edges.sum())
+        size = float(self._sizer.sizes(batch).sum() * share)
+        at_a_time, kept = self._starting_atoms(batch, int(counts.atoms.argmax()), region.centres, size)
+        return cutting(self.potential.layers(batch), at_a_time, kept, halo)
+
+    def _starting_atoms(self, batch: B, frame: int, atoms: int, size: float) -> tuple[int, float]:
+        """A pass on so many atoms at that frame begins. Returns the `atoms` and `keep` for `cutting`."""
+        potential, limit = self.potential, self.executor.limit
+        layers, at_a_time, kept = potential.layers(batch), atoms, 0.0
         if size > limit.fits:
             at_a_time = max(math.floor(limit.best * atoms / size), 1) if layers else atoms
             kept = max((limit.estimate - limit.best) / size - _BETWEEN_LAYERS, 0) if limit.auto else 0.0
-            self._tell_of_a_cut(atoms, f"runs its layers on {at_a_time} at a time" if layers else "")
+            how = f"runs its layers on {at_a_time} at a time" if layers else ""
+            self._tell_of_a_cut(int(potential.counts(batch).atoms[frame]), how)
         is_cut = at_a_time < atoms
         is_least = (at_a_time == 1 and not kept) or not (layers or potential.is_local(batch))
         message = too_large(potential, batch, frame, is_cut) if is_least else ""
         self.executor.starting(
             size * (at_a_time / atoms + kept) if is_cut else size, message, whole=not is_cut
         )
-        with cutting(layers if is_cut else (), at_a_time, kept):
-            yield
+        return at_a_time, kept
 
     def _tell_of_a_cut(self, atoms: int, how: str) -> None:
         if not self._has_told_of_a_cut:
             self._has_told_of_a_cut = True
-            self._say(
+            self.say(
                 f"accum: a frame of {atoms} atoms {how or 'runs whole, since this model cannot be cut'}."
             )
 

@@ -102,7 +102,9 @@ class Split:
             largest, trial = self._sizes.max(), partial(self._trial, paused, training)
             self._executor.size_up(trial, largest, self._sizes.sum(), largest)
 
-    def _trial(self, paused: Callable[[], AbstractContextManager[None]], training: bool, most: float) -> float:
+    def _trial(
+        self, paused: Callable[[], AbstractContextManager[None]], training: bool, most: float
+    ) -> float:
         backend, sizes = self._backend, self._sizes
         largest = int(sizes.argmax())
         items = next(items for items in passes.cut(sizes, most) if largest < items.stop)

@@ -29,6 +29,8 @@ class Part(NamedTuple):
     batch: int
     place: int = 0
     of: int = 1
+    regions: bool = False
+    """Whether the parts are regions of its atoms, one for each of all the ranks."""
 
     def items(self, sizes: Sizes) -> slice:
         """Consecutive ones, of about the same size as the other parts'. Some, if there are enough for all."""

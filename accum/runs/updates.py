@@ -17,6 +17,7 @@ from ..passes.runner import Runner
 from ..plan import windows
 from ..plan.passes import Part
 from ..plan.windows import Load, Planned
+from .shared_frames import RegionGradient, gradient_in_regions
 from .stopping import Stopper, VotingAccumulator
 
 
@@ -55,6 +56,10 @@ class _NotFinite(Exception):
     """A pass of several batches has a loss that is not finite."""
 
 
+def _detached(details: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: v.detach() if hasattr(v, "detach") else v for name, v in details.items()}
+
+
 class Updater(Generic[B]):
     """With `pack`, whole batches share passes. `nonfinite` and `noise_scale` are the accumulator's."""
 
@@ -72,6 +77,9 @@ class Updater(Generic[B]):
         self._length = 1  # the micro-steps that are planned for this window
         self._closes = True
         self._update: Update | None = None
+        self._has_shared = False
+        self._in_regions: list[tuple[RegionGradient, float]] = []  # of this window, each with its weight
+        self._region_results: list[Result] = []
         self.results: list[Result] = []
         """Of this rank's batches in the last window."""
 
@@ -83,8 +91,8 @@ class Updater(Generic[B]):
     def run(self, acc: Accumulator, batches: Sequence[WeightedBatch], shared: bool = False) -> Update:
         """Make one update from this rank's batches, of which there may be none. Every rank calls it.
 
-        `shared` says that some ranks divide a batch of this window. It raises `Abandoned` if a signal leaves
-        no time to finish.
+        `shared` says that some ranks divide a batch of this window, other than in regions. It raises
+        `Abandoned` if a signal leaves no time to finish.
         """
         self._add(acc, batches, shared, closes=True)
         assert self._update is not None
@@ -96,12 +104,41 @@ class Updater(Generic[B]):
 
     def _add(self, acc: Accumulator, batches: Sequence[WeightedBatch], shared: bool, closes: bool) -> None:
         ranks, self._acc, self._closes = self._stopper.ranks, acc, closes
-        meetings = max(shared, sum(each.part.of > 1 for each in batches))
+        meetings = max(shared, sum(each.part.of > 1 and not each.part.regions for each in batches))
         meetings = PooledLoss.MEETINGS[self._potential.pooled] if self._is_pooled else meetings
         self._exchanges = Exchanges(self._stopper.gather, ranks.rank, ranks.size, meetings)
         with self._stopper.window(self._rejoin, acc.discard):
             self.runner.measure([each.batch for each in batches], acc.paused)
-            self.runner.executor.run(partial(self._attempt, batches), acc.discard)
+            rest = self._share_frames(batches)
+            self.runner.executor.run(partial(self._attempt, rest), acc.discard)
+            self._in_regions = []
+
+    def _share_frames(self, batches: Sequence[WeightedBatch]) -> dict[int, WeightedBatch]:
+        """Compute the gradients of the batches that run in regions, and return the others by their places."""
+        ranks, rest, self._in_regions, self._region_results = self._stopper.ranks, {}, [], []
+        for place, each in enumerate(batches):
+            if not each.part.regions:
+                rest[place] = each
+                continue
+            graph = self._potential.graph(each.batch)
+            if graph is None or not graph.edge_index.size:  # as every rank finds
+                rest |= {} if ranks.rank else {place: each._replace(part=Part(each.part.batch))}
+                continue
+            if not self._has_shared:
+                self._has_shared, atoms = True, self._potential.counts(each.batch).atoms.max()
+                self.runner.say(
+                    f"accum: {ranks.size} ranks share a frame of {atoms} atoms, each with a region."
+                )
+            gradient, value, details = gradient_in_regions(
+                self.runner, self._stopper, self._acc.paused, each.batch, graph, each.factor
+            )
+            self._region_results.append(Result(place, 1 / ranks.size, value, _detached(details)))
+            weight = each.weight / ranks.size
+            if self._in_regions and self._nonfinite != "drop":  # so that one gradient is held, and not many
+                before, earlier = self._in_regions.pop()
+                gradient, weight = before.mixed(gradient, weight / (earlier + weight)), earlier + weight
+            self._in_regions.append((gradient, weight))
+        return rest
 
     @property
     def _is_pooled(self) -> bool:
@@ -112,18 +149,22 @@ class Updater(Generic[B]):
         self._exchanges.attend_the_rest()
         self._nothing(last=True)
 
-    def _attempt(self, batches: Sequence[WeightedBatch]) -> None:
+    def _attempt(self, batches: Mapping[int, WeightedBatch]) -> None:
         """It begins again, with a lower limit, if a pass runs out of memory."""
         packs = self._pack and len(batches) > 1
         jobs = [
             _Job(place, each, *self.runner.load(each.batch, each.part, packs))
-            for place, each in enumerate(batches)
+            for place, each in batches.items()
         ]
         loads = [job.load for job in jobs]
         plan = windows.of_window(loads, self.runner.executor.limit, packs, self._noise_scale)
-        self._length, self.results, meetings = len(plan) or 1, [], itertools.count()
+        self._length, meetings = len(plan) + len(self._in_regions) or 1, itertools.count()
+        self.results = list(self._region_results)
         if not (self._is_pooled and jobs) and all(load.part.of == 1 for load in loads):
             self._exchanges.attend_the_rest()  # the others wait for this rank
+        for at, (gradient, weight) in enumerate(self._in_regions, 1):
+            with self._micro_step(last=at == len(self._in_regions) and not plan) as step:
+                step.backward(gradient.as_loss(), weight)
         for planned in plan:
             group, last = [jobs[place] for place in planned.batches], planned is plan[-1]
             if planned.pieces is None:
@@ -132,7 +173,7 @@ class Updater(Generic[B]):
                 self._run_in_two(group[0], planned)
             else:
                 self._run_pieces(group[0], planned, self._loss_of(group[0], meetings), last)
-        if not plan:
+        if not (plan or self._in_regions):
             self._nothing(last=True)
 
     def _loss_of(self, job: _Job, meetings: Iterator[int]) -> BatchLoss[B]:
@@ -189,8 +230,7 @@ class Updater(Generic[B]):
             self._run_whole([job], last and job is group[-1])
 
     def _note(self, job: _Job, share: float, loss: Any, details: Mapping[str, Any]) -> None:
-        detached = {name: v.detach() if hasattr(v, "detach") else v for name, v in details.items()}
-        self.results.append(Result(job.place, share, loss.detach(), detached))
+        self.results.append(Result(job.place, share, loss.detach(), _detached(details)))
 
     # Batches that are cut or shared.
 

@@ -19,6 +19,7 @@ from ..errors import says_out_of_memory
 from ..passes import measuring
 from ..passes.potential import B, Potential
 from ..passes.runner import Runner
+from ..plan.passes import Part
 from .ranks import Ranks
 from .stopping import Stopper
 from .updates import Updater, WeightedBatch
@@ -33,6 +34,8 @@ class Way(NamedTuple):
     max_atoms: int | str | None
     pack: bool = False
     max_frames: float = math.inf
+    regions: bool = False
+    """Whether all ranks share every frame."""
 
 
 class Comparison(NamedTuple):
@@ -126,6 +129,8 @@ class Verifier(Generic[B]):
     def _other_ways(self, window: Comparison, way: Way, largest: int, packs: bool) -> dict[str, Way]:
         potential, batch = self._potential, window.reference[0][0]
         ways = {"without pack" if way.pack else "with pack": way._replace(pack=not way.pack)} if packs else {}
+        if self._ranks.size > 1 and not window.per_rank and potential.graph(batch):
+            ways["with frames shared"] = way._replace(regions=True)
         if largest > 1 and (potential.is_local(batch) or potential.layers(batch)):
             return {**ways, "with frames cut": way._replace(max_atoms=(largest + 1) // 2)}
         return {**ways, "with batches cut": way._replace(max_atoms=largest)}
@@ -192,10 +197,17 @@ class Verifier(Generic[B]):
                 raise
         return outcome if all(self._ranks.gather(bool(outcome))) else None
 
+    def _in_regions(self, window: Comparison) -> tuple[Sequence[WeightedBatch], bool]:
+        ranks, count = self._ranks, len(window.reference)
+        return [
+            WeightedBatch(batch, 1.0, factor * count, Part(at, ranks.rank, ranks.size, regions=True))
+            for at, (batch, factor) in enumerate(window.reference)
+        ], False
+
     def _run(self, window: Comparison, way: Way) -> tuple[_Outcome, int]:
         """The quicker of two runs after one that pays for start-up, and its micro-steps."""
         updater, acc = self._updater(way)
-        work = partial(updater.run, acc, *window.batches(way))
+        work = partial(updater.run, acc, *(self._in_regions(window) if way.regions else window.batches(way)))
         with self._updating():
             passes = work().micro_steps
             outcome = min((self._measure(work) for _ in range(2)), key=lambda each: each.seconds)

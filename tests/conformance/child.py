@@ -52,6 +52,46 @@ def _spoil_cut_frames():
     runner.CutBatch.of_atoms = cut_badly
 
 
+def _share_frames(events):
+    """Frames of any size are shared. `events` has, by the number of an update, what happens to rank 1 in it."""
+    from accum.passes.halo import Halo
+    from accum.plan import regions
+    from accum.runs.updates import Updater
+
+    add, bisected, moved, now = Updater._add, regions._bisected, Halo._moved, {}
+
+    def add_update(self, acc, *given, **named):
+        now.update(
+            event=events.get(str(acc.counters.updates + 1)), rank=self._stopper.ranks.rank, transfers=0
+        )
+        return add(self, acc, *given, **named)
+
+    def divide(atoms, keys, work, ranks):
+        if now["event"] != "empty":
+            return bisected(atoms, keys, work, ranks)
+        now["event"] = None
+        first, *others = bisected(atoms, keys, work, ranks - 1)
+        return [first, atoms[:0], *others]
+
+    def move(*given, **named):
+        now["transfers"] += 1
+        if now["rank"] == 1 and now["transfers"] == 3:  # which is inside a backward pass
+            for _ in range(2 * (now["event"] == "signals")):
+                signal.raise_signal(signal.SIGTERM)
+            if now["event"] in ("memory", "error"):
+                raise RuntimeError("CUDA out of memory." if now["event"] == "memory" else "a planted fault")
+        return moved(*given, **named)
+
+    def end_in_order():
+        Path(f"rank {now['rank']} has ended").touch()
+        deadline = time.monotonic() + 60
+        while not Path("rank 0 has ended").exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+    regions.LEAST_GAIN, regions._bisected, Updater._add, Halo._moved = 0, divide, add_update, move
+    return end_in_order
+
+
 def _change(target):
     """As in a later release of the trainer, the function takes other arguments."""
     module, _, path = target.partition(":")
@@ -75,7 +115,11 @@ def main(options, script, *arguments):
         _change(options["changes"])
     module, _, function = script.partition(":")
     sys.argv = [SCRIPTS.get(script, module), *arguments]
-    sys.exit(getattr(importlib.import_module(module), function)())
+    at_the_end = _share_frames(options["shares"]) if "shares" in options else lambda: None
+    try:
+        sys.exit(getattr(importlib.import_module(module), function)())
+    finally:
+        at_the_end()
 
 
 if __name__ == "__main__":

@@ -23,6 +23,8 @@ class Recipe:
     dtype: str = "float64"
     large: bool = False
     """Whether the model has a cutoff of 5 Å, and takes over 400 MB on `frames.sparse_then_dense()`."""
+    passes_messages: bool = False
+    """Whether the model must have two layers that pass messages, or more."""
     ranks: int = 1
     device: str = "cpu"
     alone: bool = False

@@ -17,7 +17,10 @@ from .potentials import CUTOFF, MODELS, TYPES
 
 def calculator_of(name, kind=NequIPCalculator):
     set_global_state()
-    transforms = [ChemicalSpeciesToAtomTypeMapper(model_type_names=TYPES), NeighborListTransform(r_max=CUTOFF)]
+    transforms = [
+        ChemicalSpeciesToAtomTypeMapper(model_type_names=TYPES),
+        NeighborListTransform(r_max=CUTOFF),
+    ]
     return kind(instantiate(MODELS[name]).eval(), "cpu", transforms=transforms)
 
 

@@ -111,7 +111,9 @@ def test_mace_eval_writes_what_mace_does(models, widths, tmp_path, monkeypatch, 
     flags = [f"--configs={tmp_path}/in.xyz", f"--model={models[0]}", "--batch_size=4", "--compute_stress"]
     flags += ["--return_node_energies", "--return_descriptors"]
     written = []
-    monkeypatch.setattr(ase.io, "write", lambda path, images, **_: written.append(images))  # in all its digits
+    monkeypatch.setattr(
+        ase.io, "write", lambda path, images, **_: written.append(images)
+    )  # in all its digits
     monkeypatch.setattr(sys, "argv", ["mace_eval_configs", *flags, "--output=out.xyz"])
     with default_dtype("float64"):
         mace.cli.eval_configs.main()

@@ -93,9 +93,10 @@ class Model(torch.nn.Module):
         features = self.embedding.expand(len(positions), -1)
         for interaction in self.interactions:
             features = interaction(features, lengths, batch["edge_index"])
-        energy = torch.zeros_like(batch["energy"]).index_add(0, batch["frame"], self.readout(features)[:, 0])
+        energies = self.readout(features)[:, 0]
+        energy = torch.zeros_like(batch["energy"]).index_add(0, batch["frame"], energies)
         (slope,) = torch.autograd.grad(energy.sum(), positions, create_graph=self.training)
-        return {"energy": energy, "forces": -slope}
+        return {"energy": energy, "forces": -slope, "atom_energies": energies}
 
 
 def loss(outputs, batch):

@@ -6,7 +6,7 @@ import numpy as np
 
 from accum.passes.cut_layers import Layer
 from accum.passes.graph_layer import Fields, GraphLayer
-from accum.passes.potential import Loss, Potential, counts_of_graph
+from accum.passes.potential import BatchGraph, Loss, Potential, counts_of_graph
 from accum.passes.subgraphs import EdgeList
 from accum.patches import Patches
 
@@ -40,7 +40,8 @@ def _interaction_in_pieces(module, cutter, forward, features, lengths, edge_inde
 
     layer = GraphLayer(call, Fields(nodes=["features"], edges=["lengths"]), Fields(nodes=["features"]))
     graph = EdgeList(edge_index.cpu().numpy(), len(features))
-    return cutter.run(layer, [module], graph, {"features": features, "lengths": lengths})["features"]
+    arguments = {"features": cutter.with_halo(features), "lengths": lengths}
+    return cutter.run(layer, [module], graph, arguments)["features"]
 
 
 class ToyPotential(Potential):
@@ -66,13 +67,34 @@ class ToyPotential(Potential):
         return Batch([{**own, **rows, **edges, "shifts": own["shifts"][kept]}], batch.like)
 
     def predict(self, batch):
-        return self.model(batch.collated)
+        outputs = self.model(batch.collated)
+        return {name: outputs[name] for name in ("energy", "forces")}
 
     def layers(self, batch):
         interactions = self.model.interactions
         return [
             Layer(each, "forward", functools.partial(_interaction_in_pieces, each)) for each in interactions
         ]
+
+    def graph(self, batch):
+        """Only with this can ranks share a frame."""
+        whole, framework = batch.collated, self.framework
+
+        def predict(region):
+            nodes, edges, edge_index = (
+                framework.beside(a, batch.like) for a in (region.nodes, region.edges, region.edge_index)
+            )
+            own = {name: whole[name][nodes] for name in ("positions", "frame")}
+            found = self.model({**whole, **own, "shifts": whole["shifts"][edges], "edge_index": edge_index})
+            energies = found["atom_energies"] * framework.like(region.is_own, batch.like)
+            return {
+                "energy": framework.sum_rows(energies, own["frame"], len(batch.frames)),
+                "forces": framework.sum_rows(
+                    found["forces"] * (not region.borrows), nodes, len(whole["frame"])
+                ),
+            }
+
+        return BatchGraph(framework.numpy(whole["positions"]), framework.numpy(whole["edge_index"]), predict)
 
     def loss(self, outputs, batch, pool):
         return Loss(toy.loss(outputs, batch.collated))

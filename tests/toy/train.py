@@ -13,7 +13,7 @@ import torch.distributed as dist
 from accum import ConfigError
 from accum.backends import framework_of
 from accum.passes.runner import Runner
-from accum.plan import passes
+from accum.plan import passes, regions
 from accum.runs import files, identity, journal
 from accum.runs.folder import Folder, RunFiles, Saved, Start
 from accum.runs.ranks import Ranks
@@ -78,9 +78,14 @@ class Run:
 
     def _own_part(self, window):
         """This rank's batches, and whether any ranks share one."""
-        parts = passes.assign([batch.counts.atoms for batch in window], self._ranks.size)
-        own = [WeightedBatch(window[part.batch], part=part) for part in parts[self._ranks.rank]]
-        return own, any(part.of > 1 for theirs in parts for part in theirs)
+        rank, ranks, atoms = self._ranks.rank, self._ranks.size, [batch.counts.atoms for batch in window]
+        large = [regions.is_worth_sharing(each.max(), sum(map(sum, atoms)), ranks) for each in atoms]
+        rest = [at for at in range(len(window)) if not large[at]]
+        parts = passes.assign([atoms[at] for at in rest], ranks)
+        own = [part._replace(batch=rest[part.batch]) for part in parts[rank]]
+        own += [passes.Part(at, rank, ranks, regions=True) for at in range(len(window)) if large[at]]
+        shared = any(part.of > 1 for theirs in parts for part in theirs)
+        return [WeightedBatch(window[part.batch], part=part) for part in own], shared
 
     def verify(self):
         def accumulator(updater, on_update):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -24,6 +24,17 @@ class PaddleFramework:
         if self.ranks() > 1:
             dist.all_gather_object(values, value)
         return values or [value]
+
+    def sum_over_ranks(self, tensor: Any) -> None:
+        dist.all_reduce(tensor)
+
+    def transfer(self, sent: Mapping[int, Any], received: Mapping[int, Any]) -> None:
+        """Paddle's gloo has only calls that block, so all ranks go through the pairs in one order."""
+        rank = dist.get_rank()
+        for peer in sorted({*sent, *received}):
+            for move, tensors in [(dist.send, sent), (dist.recv, received)][:: 1 if rank < peer else -1]:
+                if peer in tensors:
+                    move(tensors[peer], peer)
 
     def load(self, path: str) -> Any:
         return paddle.load(path, return_numpy=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -25,6 +25,15 @@ class TorchFramework:
         if len(values) > 1:
             dist.all_gather_object(values, value)
         return values
+
+    def sum_over_ranks(self, tensor: Any) -> None:
+        dist.all_reduce(tensor)
+
+    def transfer(self, sent: Mapping[int, Any], received: Mapping[int, Any]) -> None:
+        moves = [dist.P2POp(dist.isend, tensor, peer) for peer, tensor in sent.items()]
+        moves += [dist.P2POp(dist.irecv, tensor, peer) for peer, tensor in received.items()]
+        for request in dist.batch_isend_irecv(moves) if moves else ():
+            request.wait()
 
     def load(self, path: str) -> Any:
         return torch.load(path, map_location="cpu", weights_only=True)

@@ -50,7 +50,9 @@ def main(command: str, argv: list[str]) -> int:
             stack.enter_context(without_races())
         if command in patches.LOAD_MODEL:  # whose backend is that of the model's file
             if max_atoms is not None:
-                stack.enter_context(patches.LOAD_MODEL[command].wrap(functools.partial(_load, stack, max_atoms)))
+                stack.enter_context(
+                    patches.LOAD_MODEL[command].wrap(functools.partial(_load, stack, max_atoms))
+                )
         elif variant:
             _hook_statistics(stack, command, variant, max_atoms)
         elif isinstance(max_atoms, int) or memory.budget():

@@ -44,7 +44,9 @@ class Evaluator:
         self._is_running_stock = False
 
     def _predictor_of(self, loaded: Loaded) -> Predictor:
-        is_linear = bool(getattr(self._stock, "_nlist_builder", None)) or searches_in_linear_time(loaded.model)
+        is_linear = bool(getattr(self._stock, "_nlist_builder", None)) or searches_in_linear_time(
+            loaded.model
+        )
         potential = ModelPotential(loaded.model, loaded.lower, is_linear)
         return Predictor(potential, *self._options, one_fparam=loaded.is_scripted)
 
@@ -100,7 +102,9 @@ class Evaluator:
             say_it_runs_whole(why)
             return None
 
-    def _eval_descriptor(self, method: Any, coords: Array, cells: Any, atom_types: Array, **others: Any) -> Any:
+    def _eval_descriptor(
+        self, method: Any, coords: Array, cells: Any, atom_types: Array, **others: Any
+    ) -> Any:
         named = {"coords": coords, "cells": cells, "atom_types": atom_types, **others}
         arrays, by_stock = _arrays_in(named), functools.partial(self._by_stock, method, named)
         if self._of_descriptors is None:

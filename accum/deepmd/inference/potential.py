@@ -74,7 +74,11 @@ class Frames:
     def run(self, graph: Graph, extras: Extras) -> Rows:
         """A sample keeps its graph in any case, since the tensors that it saves tell what a pass takes."""
         derivatives = any("_derv_" in name for name in self.request.names)
-        with nullcontext() if derivatives or self.potential.is_measuring else self.lower.framework.lib.no_grad():
+        with (
+            nullcontext()
+            if derivatives or self.potential.is_measuring
+            else self.lower.framework.lib.no_grad()
+        ):
             return self.lower.run(graph, extras, derivatives)
 
     def completed(self, sums: Tensors) -> Tensors:

@@ -57,7 +57,9 @@ class FullValidation:
         def by_stock(some: Arrays) -> list[Array]:
             count, width = some["atype"].shape
             own = {name: some.get(name) for name in inputs}
-            found = stock(**own, atom_types=some["atype"], include_virial=include_virial, natoms=width, nframes=count)
+            found = stock(
+                **own, atom_types=some["atype"], include_virial=include_virial, natoms=width, nframes=count
+            )
             return [found[name] for name in names]
 
         found = predictor.predict(arrays_of(atype=atom_types, **inputs), [*names.values()], by_stock)

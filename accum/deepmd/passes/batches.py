@@ -15,14 +15,15 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from ...passes.potential import Counts, Integers, Loss
+from ...passes.potential import BatchGraph, Counts, Integers, Loss
 from ...plan import graphs
 from ...plan.graphs import Graph, Indices
+from ...plan.regions import Region
 from .. import patches
 from ..data.batch import LoadedBatch, Tensors, is_tensor, stack
 from ..trainers import Trainer
 from . import joining
-from .lower import Extras, Lower, Rows
+from .lower import Extras, Lower, Rows, is_derivative
 
 M = TypeVar("M", bound="ModelBatch")
 
@@ -276,6 +277,31 @@ class OnGraph(Protocol):
     def lower(self) -> Lower: ...
     def joined(self) -> tuple[Graph, Extras]: ...
     def run(self, graph: Graph, extras: Extras) -> Rows: ...
+
+
+def as_batch_graph(batch: OnGraph) -> BatchGraph | None:
+    """For a model that passes messages. It takes one charge for all atoms, so the frames must agree on it."""
+    (graph, extras), framework = batch.joined(), batch.lower.framework
+    if extras.charge_spin is not None and np.ptp(framework.numpy(extras.charge_spin), axis=0).any():
+        return None
+    receivers, columns = np.nonzero(graph.table != graphs.NOBODY)
+
+    def predict(region: Region) -> Tensors:
+        table, own = (
+            np.full_like(graph.table, graphs.NOBODY),
+            (receivers[region.edges], columns[region.edges]),
+        )
+        table[own] = graph.table[own]
+        rows, values = batch.run(graphs.piece(graph._replace(table=table), region.nodes), extras), {}
+        for name, value in rows.values.items():
+            is_own = region.is_own.reshape([-1] + [1] * (len(value.shape) - 1))
+            values[name] = value * (
+                float(not region.borrows) if is_derivative(name) else framework.like(is_own, value)
+            )
+        return joining.summed(batch.lower, rows._replace(values=values), extras)
+
+    senders = graph.atoms()[1][graph.table[receivers, columns]]
+    return BatchGraph(graph.coord[: len(graph.table)], np.stack([senders, receivers]), predict)
 
 
 class GraphPieces:

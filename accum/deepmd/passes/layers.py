@@ -60,6 +60,12 @@ def layers_of(model: Any) -> list[Layer]:
     return list({id(layer.module): layer for module in modules for layer in _layers_in(module)}.values())
 
 
+def has_regions(model: Any) -> bool:
+    """Whether ranks can share a frame: the model is a DPA-3 whose layers take no rows for periodic images."""
+    descriptor = getattr(model.atomic_model, "descriptor", None)
+    return _is(descriptor, "DescrptDPA3") and descriptor.repflows.use_loc_mapping and bool(layers_of(model))
+
+
 def _is(module: Any, name: str) -> bool:
     return type(module).__name__ == name and type(module).__module__.startswith("deepmd.")
 
@@ -116,6 +122,7 @@ def _angle_embedding(module: Any, cutter: Cutter, method: Method, given: dict[st
 def _repflow(is_last: bool, layer: Any, cutter: Cutter, method: Method, given: dict[str, Any]) -> Any:
     """A layer of DPA-3. The edges and angles that only the next layer reads keep their frames joined."""
     angles, (frames, atoms) = given["angle_ebd"], given["nlist"].shape[:2]
+    given = given | {"node_ebd_ext": _in_frames(cutter.with_halo(_joined(given["node_ebd_ext"])), frames)}
     needs_angles = _is_sequential(layer)
     if not layer.update_angle:
         angles = angles._replace(stored=None, embed=None)

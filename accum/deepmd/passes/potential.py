@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from ...passes.cut_layers import Layer
-from ...passes.potential import AtomPieces, Counts, Integers, Loss, Outputs, Pool, Potential
+from ...passes.potential import AtomPieces, BatchGraph, Counts, Integers, Loss, Outputs, Pool, Potential
 from ...plan.graphs import NOBODY
 from .. import patches
 from ..data.batch import LoadedBatch
 from ..data.neighbours import Reach, TiedGraph
 from ..trainers import Trainer
 from . import joining
-from .batches import ForwardBatch, GraphBatch, GraphPieces, ModelBatch
-from .layers import layers_of
-from .lower import Lower, lower_of
+from .batches import ForwardBatch, GraphBatch, GraphPieces, ModelBatch, as_batch_graph
+from .layers import has_regions, layers_of
+from .lower import Listed, Lower, lower_of
 
 SEARCH_BYTES = 64  # that DeePMD-kit's quadratic search takes for each pair of an atom and an image
 
@@ -51,6 +51,12 @@ class DeepmdPotential(Potential[ModelBatch]):
             if (lower := lower_of(uncompiled(model), trainer.package))
         }
         """By task, for those whose batches run as graphs."""
+        self.in_regions = {
+            task
+            for task, lower in self.lowers.items()
+            if isinstance(lower, Listed) and has_regions(lower.model)
+        }
+        """The tasks whose models pass messages, and let ranks share a frame."""
         self._linear = {task for task, model in models.items() if searches_in_linear_time(model)}
         self.reaches = {task: Reach(models[task].get_rcut(), None, True, ()) for task in self._linear}
         """By task, the neighbours that readers are to find: for a graph, or only to count them."""
@@ -127,6 +133,11 @@ class DeepmdPotential(Potential[ModelBatch]):
     def atom_pieces(self, batch: ModelBatch) -> AtomPieces:
         assert isinstance(batch, GraphBatch)
         return GraphPieces(batch)
+
+    def graph(self, batch: ModelBatch) -> BatchGraph | None:
+        if isinstance(batch, GraphBatch) and batch.loaded.task in self.in_regions:
+            return as_batch_graph(batch)
+        return None
 
     def loss(self, outputs: Outputs, batch: ModelBatch, pool: Pool) -> Loss:
         return batch.loss(outputs)

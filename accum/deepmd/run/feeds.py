@@ -13,7 +13,7 @@ import numpy as np
 
 from ... import AccumError
 from ...backends import device_of
-from ...plan import passes
+from ...plan import passes, regions
 from ...plan.passes import Part
 from ..data import merging, sampler
 from ..data.batch import Frame, LoadedBatch, RankBatches
@@ -108,6 +108,8 @@ class GlobalFeed:
         self._reader = Reader(sources, potential.reaches, device_of(trainer.wrapper).on_host)
         self._in_atoms = {task for task, lower in lowers.items() if lower.is_local}
         self._as_graphs = set(lowers)
+        # The noise scale needs a whole batch's gradient on each rank, and a region's is not one.
+        self._in_regions = set() if settings.noise_scale else potential.in_regions
         self._sources = {task: source for (task, training), source in sources.items() if training}
         shares = trainer.stock.model_prob if trainer.multi_task else [1.0]
         self.fingerprint = sampler.fingerprint(self._sources, shares)
@@ -151,7 +153,21 @@ class GlobalFeed:
         trainer, settings, ranks = self._trainer, self._settings, self._trainer.ranks
         # For a loss that must see the whole window, every rank needs all the labels.
         to_all = [i for i, spec in enumerate(specs) if spec.task in self._weigher.joined]
-        rest = [i for i, spec in enumerate(specs) if spec.task not in self._weigher.joined]
+        atoms = [[frame.atoms for frame in spec.frames] for spec in specs]
+        total = sum(map(sum, atoms))
+        large = [
+            i
+            for i, spec in enumerate(specs)
+            if spec.task in self._in_regions and regions.is_worth_sharing(max(atoms[i]), total, ranks)
+        ]
+        # Such a loss's batches become one, so they run in regions together or not at all.
+        in_regions = [
+            i
+            for i, spec in enumerate(specs)
+            if i in large or (i in to_all and any(specs[j].task == spec.task for j in large))
+        ]
+        to_all = [i for i in to_all if i not in in_regions]
+        rest = sorted({*range(len(specs))} - {*to_all, *in_regions})
         if ranks == 1 or trainer.zero_stage >= 2:  # which needs as many passes on every rank
             by_rank = passes.in_turn(len(rest), ranks)
         else:
@@ -160,6 +176,7 @@ class GlobalFeed:
             by_rank = passes.assign(items, ranks, splits, settings.noise_scale, self._packs)
         own = [part._replace(batch=rest[part.batch]) for part in by_rank[trainer.rank]]
         own += [Part(i, trainer.rank, ranks) for i in to_all]
+        own += [Part(i, trainer.rank, ranks, regions=True) for i in in_regions]
         shared = any(part.of > 1 for parts in by_rank for part in parts)
         return _Assignment(own, [specs[part.batch] for part in own], specs[-1].task, shared)
 

@@ -47,7 +47,7 @@ class DeePMD(Trainer):
                 np.save(folder / name / "set.000" / f"{file}.npy", values)
 
     def command(self, folder, recipe):
-        small, large = DESCRIPTORS[self._backend]
+        small, large = DESCRIPTORS["pt" if recipe.passes_messages else self._backend]
         precision = {"precision": recipe.dtype, "seed": 1}
         config = jobs.base_input(str(recipe.data / "train"))
         config["model"] = {
@@ -77,7 +77,7 @@ class DeePMD(Trainer):
             f"--{self._backend}",
             command,
             "input.json",
-            *["--skip-neighbor-stat"] * (recipe.ranks == 1),
+            *["--skip-neighbor-stat"] * (recipe.ranks == 1 or recipe.passes_messages),
             *["--resume"] * recipe.resume,
         ]
 
