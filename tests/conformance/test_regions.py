@@ -34,6 +34,8 @@ def test_a_shared_frame_trains_alike_in_pieces_with_an_empty_region_and_after_a_
 
 
 def test_verify_checks_a_shared_frame(bench):
+    if bench.trainer.name.endswith(("--pd", "--pt-expt")):
+        pytest.skip("DeePMD-kit's backends share their code for this")
     output = bench.run(**recipes(bench, 2)[1], verify=True).output
     assert "with frames shared" in output and ": OK" in output
 
@@ -43,5 +45,7 @@ def test_verify_checks_a_shared_frame(bench):
 )
 def test_a_rank_that_fails_in_a_shared_frame_hangs_no_other(bench, fault, words):
     """The rank stays alive until rank 0 has ended, so that the launcher cannot be what ends it."""
+    if not bench.trainer.name.endswith(("toy trainer", "--pd")):
+        pytest.skip("no trainer has a part in this, so one for each framework is enough")
     run = bench.run(**recipes(bench, 2)[1], status=None, options={"shares": {"2": fault}})
     assert run.status and words in run.output and (run.folder / "rank 0 has ended").exists()

@@ -60,6 +60,8 @@ class DeePMD(Trainer):
         training = config["training"]
         training["training_data"]["batch_size"] = recipe.batch
         training |= {"numb_steps": recipe.updates, "disp_freq": 1, "save_freq": 2, "seed": 1}
+        if self._backend == "pt-expt" and recipe.device == "cuda":
+            training["neighbor_graph_method"] = "dense"  # the other needs a real GPU
         if recipe.quiet:
             training |= {"disp_freq": 100, "save_freq": 100}
         elif not recipe.large:
