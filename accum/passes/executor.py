@@ -156,5 +156,10 @@ class Executor:
                 max(self.limit.estimate, 1),
             )
             undo()
-            gc.collect()
-            self._device.release()
+            self.release()
+
+    def release(self) -> None:
+        """Free what a pass that has failed still holds."""
+        self._device.release()  # after which the graph may be garbage
+        gc.collect()
+        self._device.release()

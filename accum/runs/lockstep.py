@@ -6,7 +6,6 @@ one that the others reach next. Then all try again, if it was for lack of memory
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -66,7 +65,7 @@ class Lockstep:
                 if self._failure == _MEMORY:  # the others are trying again, and this rank cannot
                     self._tell_of(error)
                 raise
-            gc.collect()
+            self._executor.release()
 
     def _attempt(self, work: Callable[[], T]) -> T:
         self._failure = ""

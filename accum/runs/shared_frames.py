@@ -58,11 +58,11 @@ def gradient_in_regions(
         with paused():
             with runner.running_region(batch, region, Halo(model, region, lockstep.meet)):
                 own = graph.predict(region)
-            totals = {name: value.detach().clone() for name, value in own.items()}
+            totals = {name: value.detach().reshape([-1]).clone() for name, value in own.items()}
             lockstep.meet("the outputs")
             for total in totals.values():
                 ranks.framework.sum_over_ranks(total)
-            outputs = {name: totals[name] + (value - value.detach()) for name, value in own.items()}
+            outputs = {name: totals[name].reshape(v.shape) + (v - v.detach()) for name, v in own.items()}
             value, details = potential.loss(outputs, batch, alone)
             (value * (factor * ranks.size)).backward()
             found = {at: ops.copy(p.grad) for at, p in enumerate(model.parameters()) if p.grad is not None}

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import weakref
 
 import launch
 import numpy as np
@@ -225,3 +226,24 @@ def test_forward_split_refuses_bad_calls(kit):
     run.acc.close()
     with pytest.raises(accum.UsageError, match=r"forward_split\(\) on an Accumulator that was closed"):
         run.acc.forward_split(lambda at: run.model(x[at]), [1] * 4)
+
+
+def test_a_backward_pass_that_ran_out_of_memory_holds_nothing_at_the_next_try(torch_kit):
+    """PyTorch's engine keeps the branches that it has yet to run."""
+    (x, y), held, alive = data(torch_kit, 8), [], []
+    run = Run(torch_kit, encoder(torch_kit), max_size=8)
+
+    def run_out(_):
+        raise RuntimeError("CUDA out of memory")
+
+    def forward(at):
+        alive.extend(each() is not None for each in held[:1])
+        factor = torch_kit.lib.ones(())
+        held.append(weakref.ref(factor))
+        waiting, failing = run.model(x[at]) * factor, run.model(x[at])
+        if at.stop - at.start == 8:
+            failing.register_hook(run_out)
+        return waiting + failing
+
+    one_batch(run, x, y, forward=forward)
+    assert alive and not any(alive)

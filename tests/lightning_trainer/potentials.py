@@ -40,6 +40,7 @@ MODELS = {
         **_COMMON,
     },
 }
+MODELS["nequip with ZBL"] = MODELS["nequip"] | {"pair_potential": MODELS["allegro"]["pair_potential"]}
 
 
 def term(field, metric, *, coeff=1.0, given=None, **more):

@@ -3,6 +3,7 @@
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import lightning
 import torch
@@ -12,6 +13,7 @@ from nequip.train import SimpleDDPStrategy
 
 from accum import AccumError
 from accum.lightning import Accumulate
+from accum.plan import regions
 from lightning_trainer import potentials
 from lightning_trainer.problem import (
     QUIET,
@@ -50,7 +52,7 @@ def jobs(rank, frames):
         return accumulated(Unpacking(), data, devices=2, strategy="ddp").weights()
 
     def shuffled():
-        """Lightning gives the loader a sampler that deals the rows to the ranks."""
+        """Lightning gives the loader a sampler that divides the rows among the ranks."""
 
         def fit(*callbacks, ckpt_path=None):
             module, flags = Net("loss"), {"devices": 2, "strategy": "ddp", "accumulate_grad_batches": K}
@@ -66,6 +68,10 @@ def jobs(rank, frames):
             frames, config, callbacks, settings=settings, devices=2, strategy=strategy
         )
         return {**potentials.outcome(module), "passes": module.record.passes[True]}
+
+    def in_regions(*given, **settings):
+        with mock.patch.object(regions, "is_worth_sharing", return_value=True):
+            return potential(*given, **settings)
 
     return {
         "plain": run,
@@ -90,6 +96,8 @@ def jobs(rank, frames):
             "nequip", "no means", callbacks=[potentials.failing_above(60)] * rank
         ),
         "allegro, no means": lambda: potential("allegro", "no means", max_atoms=7),
+        "in regions: nequip with ZBL, means": lambda: in_regions("nequip with ZBL", "means", max_atoms=7),
+        "in regions: allegro, no means": lambda: in_regions("allegro", "no means"),
     }
 
 

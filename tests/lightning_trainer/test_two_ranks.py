@@ -115,6 +115,11 @@ def test_nequip_trains_as_one_process_does_on_both_ranks_frames(job, folder):
         assert ours < 1.5 * sum(reference.record.passes[True])
 
 
+@pytest.mark.parametrize("job", ["nequip with ZBL, means", "allegro, no means"])
+def test_ranks_that_share_the_frames_train_and_log_as_one_process_does(job, folder):
+    assert_as_one_process(job, folder, results(folder, f"in regions: {job}"))
+
+
 def test_on_a_device_that_is_not_the_cpu(tmp_path):
     path = potentials.write_frames(tmp_path / "frames.extxyz")
     launch.run([*launch.launcher("torch", 2), "-m", "lightning_trainer.pretend_worker", path], tmp_path)

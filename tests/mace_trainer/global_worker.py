@@ -10,6 +10,7 @@ from unittest.mock import patch
 import torch
 
 from accum.mace.step import Step
+from accum.plan import regions
 from mace_trainer.runs import accum_mace, arguments, run
 
 JOBS = {
@@ -24,6 +25,7 @@ JOBS = {
         "max_num_epochs": 3,
     },
 }
+IN_REGIONS = {"loss": "stress", "pair_repulsion": True, "distance_transform": "Agnesi", "model": "MACE"}
 RANKS = {"distributed": True, "launcher": "torchrun", "resume": True}
 
 
@@ -53,6 +55,9 @@ if __name__ == "__main__":
         for name in JOBS:
             argv = arguments(data, **flags_of(name, ours=True), **RANKS)
             results[name] = stopped(name, argv), run(accum_mace, name, argv)
+        with patch.object(regions, "is_worth_sharing", return_value=True):
+            argv = arguments(data, **IN_REGIONS, global_batch_size=3, batch_size=None, **RANKS)
+            results["in regions"] = run(accum_mace, "regions", argv)
         stopped("moved", arguments(data, **flags_of("universal", ours=True), **RANKS))
         argv = arguments(data, batch_size=2, **RANKS)
         results["by rank"] = (

@@ -17,7 +17,7 @@ from mace.tools import torch_geometric
 from accum import ConfigError
 from accum.mace.sampler import WindowSampler
 
-from .global_worker import JOBS, flags_of
+from .global_worker import IN_REGIONS, JOBS, flags_of
 from .runs import accum_mace, arguments, assert_same, run, stock
 
 pytestmark = pytest.mark.xdist_group("mace global")
@@ -48,6 +48,13 @@ def test_two_ranks_through_a_stop_match_mace_on_one(job, launched, small):
     assert [last["frames"], last["atoms"]] == np.sum(trained, axis=0).tolist()
 
 
+def test_ranks_that_share_the_frames_match_mace_on_one(launched, small):
+    folder, ranks = launched
+    reference = run(stock, folder / "regions-stock", arguments(small, **IN_REGIONS, batch_size=3))
+    for rank in ranks:
+        assert_same(rank["in regions"], reference)
+
+
 def test_a_run_goes_on_with_another_number_of_ranks_only_with_the_flag(launched, small):
     folder, ranks = launched
     ours = run(
@@ -73,11 +80,11 @@ def test_each_frame_goes_to_one_rank_and_edges_are_balanced(edges, ranks):
         )
         for at, count in enumerate(edges)
     ]
-    hands = []
+    by_rank = []
     for rank in range(ranks):
         loader = torch_geometric.dataloader.DataLoader(frames, len(frames))
         order = WindowSampler(loader, 1, SimpleNamespace(rank=rank, size=ranks), is_global=True)
         (batch,) = order.epoch()
-        hands.append([] if batch.collated is None else batch.collated.y.tolist())
-    assert sorted(frame for hand in hands for frame in hand) == list(range(len(edges)))
-    assert np.ptp([sum(edges[frame] + 1 for frame in hand) for hand in hands]) <= max(edges) + 1
+        by_rank.append([] if batch.collated is None else batch.collated.y.tolist())
+    assert sorted(frame for own in by_rank for frame in own) == list(range(len(edges)))
+    assert np.ptp([sum(edges[frame] + 1 for frame in own) for own in by_rank]) <= max(edges) + 1

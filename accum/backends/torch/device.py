@@ -66,5 +66,8 @@ class TorchDevice:
             torch.cuda.synchronize(self._place)
 
     def release(self) -> None:
+        # A backward pass that has failed leaves its graph in the engine's queue, until the next one begins.
+        with torch.inference_mode(False), torch.enable_grad():
+            (torch.ones((), device="cpu", requires_grad=True) * 1).backward()
         if not self.on_host:
             torch.cuda.empty_cache()
