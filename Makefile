@@ -41,7 +41,9 @@ bench: setup .venv-mace/.installed .venv-lightning/.installed
 	$(BIN)/python benchmarks/deepmd_speed.py
 	$(BIN)/python benchmarks/deepmd_atoms.py $(if $(AGAINST),--against $(AGAINST))
 	$(BIN)/python benchmarks/large_frame.py dpa3 $(DATA)/water
-	.venv-mace/bin/python benchmarks/large_frame.py mace $(DATA)/water
+	.venv-mace/bin/python benchmarks/large_frame.py mace $(DATA)/water --large 3072 12288
+	.venv-lightning/bin/python benchmarks/large_frame.py nequip $(DATA)/water --both 768
+	$(BIN)/python benchmarks/large_frame.py plot runs
 	.venv-mace/bin/python benchmarks/mace_memory.py $(DATA)/water
 	.venv-mace/bin/python benchmarks/mace_ranks.py $(DATA)/solvent
 	.venv-lightning/bin/python benchmarks/nequip_error.py $(DATA)

@@ -152,18 +152,20 @@ def _mace(job: Job, data: Path, folder: Path) -> list[str]:
     return [*program, *(f"--{name}={value}" for name, value in flags.items())] + ["--resume"] * job.resume
 
 
-def _nequip(job: Job, data: Path, folder: Path) -> list[str]:
+def nequip_config(job: Job, folder: Path, epochs: int) -> Config:
+    """For train.xyz and valid.xyz in `folder`. The first callback saves the checkpoints."""
+
     def made(target: str, **arguments: Any) -> Config:
         return {"_target_": target, **arguments}
 
-    types, epochs = ["O", "H"], _write_frames(job, data, folder)
+    types = ["O", "H"]
     callbacks = [made("lightning.pytorch.callbacks.ModelCheckpoint", dirpath="saved", save_last=True)]
     if not job.alone:
         callbacks.append(made("accum.lightning.Accumulate", max_atoms=job.max_atoms or "auto"))
     model = {"num_layers": 4, "l_max": 2, "num_features": 32} if job.wide else {"num_layers": 2, "l_max": 1}
     model = {"num_features": 8, "radial_mlp_width": 16, "avg_num_neighbors": 25.0} | model
     model |= {"seed": 1, "model_dtype": "float64", "type_names": types, "r_max": _CUTOFF}
-    config = {
+    return {
         "run": ["train"],
         "data": made(
             "nequip.data.datamodule.ASEDataModule",
@@ -195,6 +197,10 @@ def _nequip(job: Job, data: Path, folder: Path) -> list[str]:
             optimizer=made("torch.optim.Adam", lr=0.01),
         ),
     }
+
+
+def _nequip(job: Job, data: Path, folder: Path) -> list[str]:
+    config = nequip_config(job, folder, _write_frames(job, data, folder))
     (folder / "config.yaml").write_text(json.dumps(config))
     restart = ["+ckpt_path=saved/last.ckpt"] * job.resume
     return ["nequip.scripts.train", "-cp", str(folder), "-cn", "config", *restart]
