@@ -74,6 +74,7 @@ class Bench:
         self.trainer.write_data(
             folder, training, validation or frames.small(self.trainer.mixed_sizes, 10)[:2]
         )
+        frames.write_xyz(folder / "frames.xyz", training)  # for ASE
         return folder
 
     def start(self, command, folder, options=None, environment=None):

@@ -23,6 +23,8 @@ class Recipe:
     dtype: str = "float64"
     large: bool = False
     """Whether the model has a cutoff of 5 Å, and takes over 400 MB on `frames.sparse_then_dense()`."""
+    passes_messages: bool = False
+    """Whether the model must have two layers that pass messages, or more."""
     ranks: int = 1
     device: str = "cpu"
     alone: bool = False
@@ -75,6 +77,18 @@ class Trainer(ABC):
 
     def best_update(self, folder):
         """After which update a run that `validates` had the model that it has kept as its best."""
+        raise NotImplementedError
+
+    def model(self, folder):
+        """The file that the run leaves for inference. The trainer's module has `calculator(path)` for it."""
+        raise NotImplementedError
+
+    def test_command(self, trained, data, alone):
+        """The command that runs the model of the folder `trained` on the training frames of `data`."""
+        raise NotImplementedError
+
+    def tested(self, folder):
+        """The predictions that it has written."""
         raise NotImplementedError
 
     def journal(self, folder):

@@ -47,7 +47,7 @@ class DeePMD(Trainer):
                 np.save(folder / name / "set.000" / f"{file}.npy", values)
 
     def command(self, folder, recipe):
-        small, large = DESCRIPTORS[self._backend]
+        small, large = DESCRIPTORS["pt" if recipe.passes_messages else self._backend]
         precision = {"precision": recipe.dtype, "seed": 1}
         config = jobs.base_input(str(recipe.data / "train"))
         config["model"] = {
@@ -60,6 +60,8 @@ class DeePMD(Trainer):
         training = config["training"]
         training["training_data"]["batch_size"] = recipe.batch
         training |= {"numb_steps": recipe.updates, "disp_freq": 1, "save_freq": 2, "seed": 1}
+        if self._backend == "pt-expt" and recipe.device == "cuda":
+            training["neighbor_graph_method"] = "dense"  # the other needs a real GPU
         if recipe.quiet:
             training |= {"disp_freq": 100, "save_freq": 100}
         elif not recipe.large:
@@ -77,7 +79,7 @@ class DeePMD(Trainer):
             f"--{self._backend}",
             command,
             "input.json",
-            *["--skip-neighbor-stat"] * (recipe.ranks == 1),
+            *["--skip-neighbor-stat"] * (recipe.ranks == 1 or recipe.passes_messages),
             *["--resume"] * recipe.resume,
         ]
 
@@ -85,9 +87,35 @@ class DeePMD(Trainer):
         state = jobs.load(folder / f"model.ckpt.{self._suffix}")["model"]
         return {name: v for name, v in state.items() if "min_nbor_dist" not in name}  # not every run finds it
 
+    def model(self, folder):
+        return folder / f"model.ckpt.{self._suffix}"
+
+    def test_command(self, trained, data, alone):
+        script = "deepmd.main:main" if alone else "accum.cli:main"
+        return [
+            script,
+            f"--{self._backend}",
+            "test",
+            "-m",
+            self.model(trained),
+            "-s",
+            data / "train",
+            "-d",
+            "out",
+        ]
+
+    def tested(self, folder):
+        return np.concatenate([np.loadtxt(folder / f"out.{name}.out").ravel() for name in "ef"])
+
     def best_update(self, folder):
         (best,) = folder.glob("best.ckpt-*")
         return int(best.name.split("-")[1].split(".")[0])
+
+
+def calculator(path):
+    from deepmd.calculator import DP
+
+    return DP(path)
 
 
 TRAINERS = {f"deepmd_{backend.replace('-', '_')}": DeePMD(backend) for backend in DESCRIPTORS}

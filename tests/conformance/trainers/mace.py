@@ -1,3 +1,5 @@
+import ase.io
+import numpy as np
 import torch
 
 from ..frames import write_xyz
@@ -55,8 +57,29 @@ class Mace(Trainer):
     def best_update(self, folder):
         return max(self._epochs(folder)) + 1
 
+    def model(self, folder):
+        return folder / "run.model"
+
+    def test_command(self, trained, data, alone):
+        script = ["mace.cli.eval_configs:main"] if alone else ["accum.cli:main", "mace-eval"]
+        return [
+            *script,
+            f"--model={self.model(trained)}",
+            f"--configs={data / 'train.xyz'}",
+            "--output=out.xyz",
+        ]
+
+    def tested(self, folder):
+        return np.concatenate([atoms.arrays["MACE_forces"] for atoms in ase.io.read(folder / "out.xyz", ":")])
+
     def journal(self, folder):
         return folder / "results" / "accum.jsonl"
+
+
+def calculator(path):
+    from mace.calculators import MACECalculator
+
+    return MACECalculator(path)
 
 
 TRAINERS = {"mace": Mace()}

@@ -14,7 +14,8 @@ class Nequip(Trainer):
     shares_batches = False
     relies_on = "nequip.train.callbacks:SoftAdapt.on_train_batch_start"
     cannot = {  # noqa: RUF012
-        "test_a_signal_saves_the_run_at_once": "Lightning saves at a signal only under Slurm"
+        "test_a_signal_saves_the_run_at_once": "Lightning saves at a signal only under Slurm",
+        "test_the_command_that_tests_a_model": "it tests inside nequip-train, as its own tests cover",
     }
 
     def write_data(self, folder, training, validation):
@@ -80,11 +81,20 @@ class Nequip(Trainer):
         (best,) = folder.glob("saved/best-*.ckpt")
         return int(best.stem.rpartition("=")[2])
 
+    def model(self, folder):
+        return folder / "saved" / "last.ckpt"
+
     def journal(self, folder):
         return folder / "saved" / "accum.jsonl"
 
     def plotted(self, folder):
         return folder / "saved"
+
+
+def calculator(path):
+    from nequip.integrations.ase import NequIPCalculator
+
+    return NequIPCalculator._from_saved_model(path, chemical_species_to_atom_type_map=True)
 
 
 TRAINERS = {"nequip": Nequip()}
