@@ -53,7 +53,7 @@ def _spoil_cut_frames():
 
 
 def _share_frames(events):
-    """Frames of any size are shared. `events` has, by the number of an update, what happens to rank 1 in it."""
+    """Frames of any size are shared. `events` has what happens to rank 1, by the number of the update."""
     from accum.passes.halo import Halo
     from accum.plan import regions
     from accum.runs.updates import Updater

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 Arrays = dict[str, Any]
-_WHENCE = ("sid", "fid")
+_ORIGIN = ("sid", "fid")  # the numbers of the system and of the frames
 _OF_THE_SYSTEM = ("natoms_vec", "default_mesh")
 
 
 def _has_rows(name: str, value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.ndim > 0 and name not in _OF_THE_SYSTEM
+    return isinstance(value, np.ndarray) and value.ndim > 0 and name not in (*_OF_THE_SYSTEM, *_ORIGIN)
 
 
 def likeness(arrays: Arrays) -> Hashable:
@@ -29,12 +29,12 @@ def likeness(arrays: Arrays) -> Hashable:
             else None,
         )
         for name, value in sorted(arrays.items())  # stock reads them in no fixed order
-        if name not in _WHENCE
+        if name not in _ORIGIN
     )
 
 
 def merged(batches: Sequence[Arrays]) -> Arrays:
-    """Concatenate batches of equal `likeness` into one."""
+    """Concatenate batches of equal `likeness` into one. Its origin is the first one's."""
     return {
         name: np.concatenate([batch[name] for batch in batches]) if _has_rows(name, first) else first
         for name, first in batches[0].items()

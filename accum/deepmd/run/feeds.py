@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -193,6 +194,7 @@ class GlobalFeed:
             or (settings.noise_scale and not at)
             or assigned.parts[at].of > 1
             or "n_node" in read.arrays
+            or os.environ.get("SAMPLER_RECORD")  # which lists each batch by itself
         ):
             return at
         return spec.task, _mean_frames(self._sources[spec.task], spec.frames), merging.likeness(read.arrays)

@@ -8,11 +8,11 @@ class Toy(Trainer):
     name = "The toy trainer"
     imports = ("toy.train", "toy.alone", "torch._dynamo")
     relies_on = "toy.model:Interaction.forward"
-    cannot = {
+    cannot = {  # noqa: RUF012
         "test_a_best_loss_is_forgotten_with_the_set_that_gave_it": "it does not validate",
         "test_the_command_that_tests_a_model": "it only trains",
         "test_the_ase_calculator_on_a_sparse_frame_and_then_a_dense_one": "it only trains",
-    }  # noqa: RUF012
+    }
 
     def write_data(self, folder, training, validation):
         write_frames(folder / "train.npz", training)
