@@ -62,7 +62,7 @@ def layers_of(model: Any) -> list[Layer]:
 
 def has_regions(model: Any) -> bool:
     """Whether ranks can share a frame: the model is a DPA-3 whose layers take no rows for periodic images."""
-    descriptor = getattr(model.atomic_model, "descriptor", None)
+    descriptor: Any = getattr(model.atomic_model, "descriptor", None)
     return _is(descriptor, "DescrptDPA3") and descriptor.repflows.use_loc_mapping and bool(layers_of(model))
 
 
