@@ -101,8 +101,8 @@ def test_a_pack_stops_at_the_size_beyond_which_it_gains_nothing(bench, monkeypat
     large, atoms = descriptor({**SE_A, "sel": [60, 60], "neuron": [64, 128, 256]}), passes(monkeypatch)
     for model, whole in (({}, True), (large, False)):
         atoms.clear()
-        bench.job(model, by_updates(128, pack=True), training(numb_steps=1, disp_training=False)).run("accum")
-        assert (max(atoms) == 128 * 6) == whole
+        bench.job(model, by_updates(128, pack=True), training(numb_steps=2, disp_training=False)).run("accum")
+        assert (atoms[-1] == 128 * 6) == whole
 
 
 @only("pt")

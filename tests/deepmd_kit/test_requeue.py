@@ -150,6 +150,6 @@ def test_the_commands_of_dp_gen(bench):
     shutil.copy(bench.start[1], job.folder / "old")
     job.arguments = lambda *flags: [*flags, "--skip-neighbor-stat"]
     stopped(job, "dp", *first).run("dp", *again).assert_matches(bench.stock())
-    assert job.journal("weight")[-1] == 8
+    assert job.journal("micro_steps")[-1] == 8
     call("dp", "pt", freeze, job.folder, false_device=False)
     assert DeepPot(str(job.folder / "frozen_model.pth")).get_type_map() == ["A", "B"]

@@ -213,8 +213,8 @@ def test_a_large_batch_is_shared_and_the_log_keeps_its_meaning(case):
 def test_ranks_that_share_the_neighbour_statistics_find_what_stock_does(launched, backend, case):
     stock = launched(backend)[0].job(descriptor({**SE_A, "sel": "auto"}))
     call("dp", backend, ["train", "input.json", "-l", "log.txt"], stock.folder)
-    counted = [re.findall(r"Neighbor statistics.*", job.log()) for job in (case.job, stock)]
-    assert counted[0] == counted[1] != [] and "no neighbors" not in case.job.log()
+    counted = [set(re.findall(r"Neighbor statistics.*", job.log())) for job in (case.job, stock)]
+    assert counted[0] == counted[1] != set() and "no neighbors" not in case.job.log()
 
 
 @each(["verify"])

@@ -153,7 +153,27 @@ def _follow_optimizers():
     register_optimizer_step_post_hook(lambda *_: DEVICE.optimizer_stepped())
 
 
+def _follow_scripts():
+    """TorchScript drops the message of an error that Python raises inside it. A real GPU's is kept."""
+
+    def keeping_the_message(call):
+        def call_script(*args, **kwargs):
+            failures = DEVICE.failed_allocations
+            try:
+                return call(*args, **kwargs)
+            except RuntimeError as error:
+                if DEVICE.failed_allocations == failures:
+                    raise
+                raise RuntimeError(f"{error}CUDA out of memory.") from None
+
+        return call_script
+
+    for kind in (torch._C.ScriptMethod, torch._C.ScriptFunction):
+        kind.__call__ = keeping_the_message(kind.__call__)
+
+
 def install():
+    _follow_scripts()
     _replace_cuda()
     _replace_loading()
     torch.Generator = _Generator
