@@ -137,7 +137,9 @@ def test_one_rank_abandons_a_window_that_the_other_has_finished(framework, backe
             by_updates(1, 4, global_acc_freq=1, max_atoms=6),
         ]
         changes += [
-            {"training": {**by_updates(2)["training"], "zero_stage": n}} for n in (1, 3) if backend == "pt"
+            {"training": {**by_updates(2, pack=False)["training"], "zero_stage": n}}
+            for n in (1, 3)
+            if backend == "pt"
         ]
         cases += [(bench.job(change), bench.start, stock) for change in changes]
     entries = [
@@ -177,7 +179,7 @@ from accum.deepmd.run.loop import TrainingLoop
 def train(self, span, *rest, real=TrainingLoop.train):
     if span.start == int(os.environ["WAIT_AT"]):
         pathlib.Path("waiting").write_text(str(os.getpid()))
-        while not self._stopper.received:
+        while not self._stopper.vote():
             time.sleep(0.01)
     real(self, span, *rest)
 TrainingLoop.train = train
