@@ -33,6 +33,16 @@ def test_a_shared_frame_trains_alike_in_pieces_with_an_empty_region_and_after_a_
     assert ours.journal("frames")[-1] == 4 * alone["frames"]
 
 
+def test_a_shared_frame_mixes_no_devices(bench):
+    if not bench.trainer.name.endswith("toy trainer"):
+        pytest.skip("on a GPU its ranks would need NCCL")
+    alone, shared = recipes(bench, 2)
+    through = ("-m", "gpu.pretended_cuda")
+    ours = bench.run(**shared, device="cuda", through=through, options={"shares": {"2": "empty"}})
+    assert "2 ranks share a frame" in ours.output
+    ours.assert_matches(bench.run(**alone, alone=True))
+
+
 def test_verify_checks_a_shared_frame(bench):
     if bench.trainer.name.endswith(("--pd", "--pt-expt")):
         pytest.skip("DeePMD-kit's backends share their code for this")

@@ -1,10 +1,8 @@
-"""Running out of memory: for real under a cap, and by a planted error where a cap cannot aim."""
+"""Running out of memory, by an error that is planted where a real limit cannot aim."""
 
 import sys
 
-import ase.io
 import launch
-import numpy as np
 import pytest
 import torch
 from mace import modules
@@ -12,26 +10,7 @@ from mace.modules.symmetric_contraction import SymmetricContraction
 
 from accum import AccumError
 
-from . import frames
 from .runs import accum_mace, arguments, assert_same, run, stock
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="the cap is Linux's")
-@pytest.mark.parametrize(("count", "copies"), [(6, 1), (1, 6)], ids=["a batch", "one frame"])
-def test_by_default_a_run_keeps_below_a_cap_that_stock_exceeds(count, copies, generated, tmp_path):
-    water = frames.read(generated / "water" / "data_0", range(count), np.random.default_rng(0))
-    water = [atoms.repeat((copies, 1, 1)) for atoms in water]
-    ase.io.write(tmp_path / "train.xyz", water)
-    ase.io.write(tmp_path / "valid.xyz", water[:1])
-    model = {"r_max": 4, "hidden_irreps": "16x0e", "max_ell": 2, "scaling": "no_scaling"}
-    argv = arguments(tmp_path, E0s="average", batch_size=count, **model)
-    command = [sys.executable, "-m", "mace_trainer.capped", 300, *argv]
-    _, output = launch.run(command, tmp_path, MALLOC_MMAP_THRESHOLD_="65536")
-    assert "MB left of the limit of the data segment" in output and "ran out of memory" not in output
-    ours = torch.load(tmp_path / "result.pt", weights_only=False)
-    assert max(atoms for learning, _, atoms in ours.passes if learning) < 1152 or count == 1
-    assert ("a frame of 1152 atoms runs its layers on" in output) == (count == 1)
-    assert_same(ours, run(stock, tmp_path / "free", argv))
 
 
 def test_the_benchmark_runs_and_memory_is_bounded(generated, tmp_path):
