@@ -212,13 +212,11 @@ def test_float32(data, tmp_path):
     assert (ours.weights - reference.weights).norm() < 1e-3 * moved
 
 
-@pytest.mark.parametrize(
-    ("off", "flags"),
-    [({"max_atoms": "none"}, {}), ({}, {"lbfgs": True, "max_num_epochs": 1})],
-    ids=["none", "L-BFGS"],
-)
-def test_switched_off_the_run_is_stocks(off, flags, data, tmp_path):
-    ours, reference = pair(tmp_path, data, off, train_file=data / "valid.xyz", batch_size=4, **flags)
+@pytest.mark.parametrize("flags", [{}, {"lbfgs": True, "max_num_epochs": 1}], ids=["Adam", "L-BFGS"])
+def test_switched_off_the_run_is_stocks(flags, data, tmp_path):
+    ours, reference = pair(
+        tmp_path, data, {"max_atoms": "none"}, train_file=data / "valid.xyz", batch_size=4, **flags
+    )
     assert_same(ours, reference, tolerance=0)
     assert ours.passes == reference.passes
 

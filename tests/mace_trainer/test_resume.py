@@ -181,7 +181,9 @@ def test_on_changed_data_the_log_shows_the_e0s_in_use(small, tmp_path):
     run(accum_mace, folder, argv)
     log = (folder / "logs" / "tiny_run-123.log").read_text()
     in_use = torch.load(folder / "tiny.model", weights_only=False).atomic_energies_fn.atomic_energies
-    shown = re.findall(r"\d+: (-?\d+\.\d+)", [line for line in log.splitlines() if "E0s" in line][-1])
+    shown = re.findall(
+        r"\d+: (-?\d+\.\d+)", [line for line in log.splitlines() if "Atomic Energies used" in line][-1]
+    )
     assert "train.xyz has changed" in log
     assert list(map(float, shown)) == pytest.approx(in_use.ravel().tolist(), abs=1e-5)
 

@@ -74,6 +74,13 @@ def _layers_in(module: Any) -> Iterator[Layer]:
     if _is(module, "DescrptDPA3") and len(module.repflows.layers):
         layers = list(module.repflows.layers)
         yield _layer(module.repflows.angle_embd, _angle_embedding, "xx", "x")
+        yield _layer(module.repflows.edge_embd, _edge_embedding, "xx", "x")
+        act = module.repflows.act  # a module, but under --pt-expt a function
+        yield (
+            Layer(act, "forward", _activation)
+            if hasattr(act, "forward")
+            else Layer(module.repflows, "act", _activation)
+        )
         for layer in layers:
             require("DeePMD-kit", layer, "list_update", "update_list update_name")
             yield _layer(layer, partial(_repflow, layer is layers[-1]), _REPFLOW)
@@ -119,6 +126,26 @@ def _angle_embedding(module: Any, cutter: Cutter, method: Method, given: dict[st
     return _Angles(cosines, (module,), method)
 
 
+class _Edges(NamedTuple):
+    """What the first layer gets in place of the edges' embedding, which each piece computes for its own."""
+
+    lengths: Tensor
+    """Or their smoothed inverses."""
+    module: Any
+    embed: Method
+
+
+def _edge_embedding(module: Any, cutter: Cutter, method: Method, given: dict[str, Any]) -> _Edges:
+    (lengths,) = given.values()
+    return _Edges(lengths, module, method)
+
+
+def _activation(cutter: Cutter, method: Method, value: Any) -> Any:
+    if not isinstance(value, _Edges):
+        return method(value)
+    return value._replace(embed=lambda lengths: method(value.embed(lengths)))
+
+
 def _repflow(is_last: bool, layer: Any, cutter: Cutter, method: Method, given: dict[str, Any]) -> Any:
     """A layer of DPA-3. The edges and angles that only the next layer reads keep their frames joined."""
     angles, (frames, atoms) = given["angle_ebd"], given["nlist"].shape[:2]
@@ -128,11 +155,15 @@ def _repflow(is_last: bool, layer: Any, cutter: Cutter, method: Method, given: d
         angles = angles._replace(stored=None, embed=None)
     is_listed, modules = layer.use_dynamic_sel, (*angles.modules, layer)
     arguments = given | {"angle_ebd": angles.stored, "earlier_nodes": angles.earlier_nodes}
-    embed, earlier_layer = angles.embed, angles.earlier_layer
+    embed, earlier_layer, embed_edges, of_edges = angles.embed, angles.earlier_layer, None, []
+    if isinstance(first := given["edge_ebd"], _Edges):
+        arguments["edge_ebd"], embed_edges, of_edges = first.lengths, first.embed, [first.module]
 
     def call(own: dict[str, Any], needed: Sequence[str]) -> dict[str, Any]:
         own = {name: own.get(name) for name in (*_REPFLOW.split(), "earlier_nodes")}
         earlier_nodes, nodes_alone = own.pop("earlier_nodes"), [*needed] == ["nodes"] and not needs_angles
+        if embed_edges:
+            own["edge_ebd"] = embed_edges(own["edge_ebd"])
         if embed and (earlier_layer or not nodes_alone):
             own["angle_ebd"] = embed(own["angle_ebd"])
         if earlier_layer:
@@ -152,8 +183,10 @@ def _repflow(is_last: bool, layer: Any, cutter: Cutter, method: Method, given: d
     def run(*results: str) -> Tensors:
         own = Fields(*([name for name in names if name in results] for names in gives))
         if results == ("nodes",) and not (needs_angles or earlier_layer):
-            return _run_on_frames(cutter, [layer], call, takes, own, arguments | {"angle_ebd": None}, joined)
-        return _run_on_frames(cutter, modules, call, takes, own, arguments, joined)
+            return _run_on_frames(
+                cutter, [layer, *of_edges], call, takes, own, arguments | {"angle_ebd": None}, joined
+            )
+        return _run_on_frames(cutter, [*modules, *of_edges], call, takes, own, arguments, joined)
 
     keeps = cutter.kept_atoms(frames * atoms) > 0
     if is_last:
