@@ -88,4 +88,5 @@ def region_of(
     sends = {peer: place[sent[peers == peer]] for peer in np.unique(peers).tolist()}
     others = others[:0] if borrows else others
     receives = {peer: place[others[owners[others] == peer]] for peer in np.unique(owners[others]).tolist()}
-    return Region(nodes, len(own), borrows, edges, place[edge_index[:, edges]], sends, receives)
+    ends = np.stack([place[senders[edges]], place[receivers[edges]]])  # contiguous, as models expect
+    return Region(nodes, len(own), borrows, edges, ends, sends, receives)
