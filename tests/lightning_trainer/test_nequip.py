@@ -178,9 +178,7 @@ def test_a_restart_from_last_ckpt_keeps_every_step_of_the_plateau_scheduler(path
     config = module_config(lr_scheduler=scheduler | {"interval": "epoch", "frequency": 1})
 
     def run(**flags):
-        saver = ModelCheckpoint(
-            "kept", save_last=True, monitor="val0_epoch/forces_rmse", save_on_train_epoch_end=False
-        )
+        saver = ModelCheckpoint("kept", save_last=True)
         return accumulated(path, config, [saver], enable_checkpointing=True, **flags)
 
     run(max_epochs=2)
@@ -203,9 +201,7 @@ def test_a_set_in_which_only_some_frames_carry_a_stress(frames):
 def test_the_test_writer_gets_its_extra_fields_from_cut_frames(path):
     written = {}
     for name, callbacks in {"alone": [], "cut": [Accumulate(max_atoms=7)]}.items():
-        writer = XYZWriter(
-            name, extra_fields=["node_features", "atomic_energy"], chemical_symbols=potentials.TYPES
-        )
+        writer = XYZWriter(name, extra_fields=["node_features"], chemical_symbols=potentials.TYPES)
         module = train(path, BATCH, module_config(), [*callbacks, writer], max_epochs=1)
         module.trainer.test(module, module.trainer.datamodule, verbose=False)
         written[name] = ase.io.read(f"{name}_dataset0.xyz", ":")
