@@ -104,13 +104,11 @@ class Benchmark:
             f"{largest_difference(cut.weights, stock.weights):.0e} from `dp`'s",
             "1e-10",
         ]
-        large = train("accum", "pt", self._frame(12288, 3, max_atoms=192))
-        yield ["12,288 atoms: added memory", f"{large.added:.0f} MB", "1,000"]
-        yield [
-            "12,288 atoms: time an atom, over that of 1,536",
-            f"{large.seconds / 8 / cut.seconds:.2f}",
-            "1.3",
-        ]
+        for atoms, steps, megabytes in ((12288, 3, "1,000"), (98304, 2, "4,000")):
+            large = train("accum", "pt", self._frame(atoms, steps, max_atoms=192))
+            yield [f"{atoms:,} atoms: added memory", f"{large.added:.0f} MB", megabytes]
+            ratio = large.seconds / atoms / (cut.seconds / 1536)
+            yield [f"{atoms:,} atoms: time an atom, over that of 1,536", f"{ratio:.2f}", "1.3"]
 
     def sharing(self) -> Iterator[list[str]]:
         config = self._frame(1536, 7, max_atoms=192, step_unit="update", global_acc_freq=1)
