@@ -1,4 +1,4 @@
-"""Counted the neighbours in the training data in linear time, on all of a job's ranks and cores."""
+"""Counts the neighbours in the training data in linear time, on all of a job's ranks and cores."""
 
 from __future__ import annotations
 

@@ -156,18 +156,15 @@ class GlobalFeed:
         to_all = [i for i, spec in enumerate(specs) if spec.task in self._weigher.joined]
         atoms = [[frame.atoms for frame in spec.frames] for spec in specs]
         total = sum(map(sum, atoms))
-        large = [
+        large = {
             i
             for i, spec in enumerate(specs)
             if spec.task in self._in_regions and regions.is_worth_sharing(max(atoms[i]), total, ranks)
-        ]
+        }
         # Such a loss's batches become one, so they run in regions together or not at all.
-        in_regions = [
-            i
-            for i, spec in enumerate(specs)
-            if i in large or (i in to_all and any(specs[j].task == spec.task for j in large))
-        ]
-        to_all = [i for i in to_all if i not in in_regions]
+        tasks = {specs[i].task for i in large}
+        in_regions = sorted(large | {i for i in to_all if specs[i].task in tasks})
+        to_all = [i for i in to_all if specs[i].task not in tasks]
         rest = sorted({*range(len(specs))} - {*to_all, *in_regions})
         if ranks == 1 or trainer.zero_stage >= 2:  # which needs as many passes on every rank
             by_rank = passes.in_turn(len(rest), ranks)
