@@ -33,6 +33,15 @@ def test_a_shared_frame_trains_alike_in_pieces_with_an_empty_region_and_after_a_
     assert ours.journal("frames")[-1] == 4 * alone["frames"]
 
 
+def test_two_shared_batches_and_a_small_one_in_one_window(bench):
+    if not bench.trainer.name.endswith("toy trainer"):
+        pytest.skip("no trainer has a part in summing them")
+    some = {"data": bench.data([frames.frame(atoms, 1.7, atoms) for atoms in (40, 38, 3)]), "frames": 3}
+    ours = bench.run(**some, ranks=3, batch=1, batches=3, options={"shares": {}})
+    assert "3 ranks share a frame" in ours.output
+    ours.assert_matches(bench.run(**some, batch=3, batches=1, alone=True))
+
+
 def test_a_shared_frame_mixes_no_devices(bench):
     if not bench.trainer.name.endswith("toy trainer"):
         pytest.skip("on a GPU its ranks would need NCCL")
