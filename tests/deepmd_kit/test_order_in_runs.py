@@ -239,6 +239,24 @@ def test_wrap_takes_the_commands_order(bench, workers, children, recorded):
     assert job.frames() == command.frames() and not children()
 
 
+@only("pd")
+def test_wrap_forks_no_reader_beside_the_threads_of_stocks_loaders(bench, workers, monkeypatch):
+    def fork(real=os.fork):
+        beside.extend(thread.name for thread in set(threading.enumerate()) - before if "_loop" in thread.name)
+        return real()
+
+    workers(2)
+    job, beside, before = several(bench).job(training(1)), [], set(threading.enumerate())
+    with inside(job.folder):
+        trainer = build(job, bench.start[1])
+        assert any("_loop" in thread.name for thread in set(threading.enumerate()) - before)
+        accum.deepmd.wrap(trainer, 2)
+        monkeypatch.setattr(os, "fork", fork)
+        trainer.run()
+        assert not beside
+        assert all(trainer.get_data()[0]["coord"].shape[0] == 1 for _ in range(30)), "they start again"
+
+
 @only("pt")
 def test_wrap_keeps_a_scripts_own_loader_and_refuses_an_order_that_it_was_not_built_for(bench, recorded):
     job, built_for_accum = bench.job(training(1)), bench.job(by_updates())
@@ -304,6 +322,24 @@ def test_no_wait_on_a_reader_lasts(bench, workers, children, monkeypatch, capsys
     monkeypatch.setattr("accum.deepmd.data.reader._PATIENCE", 2)
     job = bench.job(by_updates()).run("accum", *start, status=int(fault == "stuck"))
     assert message in capsys.readouterr().err + job.log() and not children()
+
+
+@only("pd")
+@pytest.mark.parametrize("hangs", [1, 1000])
+def test_a_reader_that_hangs_as_it_starts_is_replaced(bench, workers, children, monkeypatch, hangs):
+    def fork(real=os.fork):
+        forks.append(pid := real())
+        if not pid and len(forks) <= hangs:
+            time.sleep(600)
+        return pid
+
+    whole, forks = bench.change(by_updates()).accum(), []
+    workers(1)
+    monkeypatch.setattr(os, "fork", fork)
+    monkeypatch.setattr("accum.deepmd.data.reader._PATIENCE", 2)
+    job = bench.accum()
+    job.assert_matches(whole, 0)
+    assert len(forks) > 1 and ("reads the data died" in job.log()) == (hangs > 1) and not children()
 
 
 def running(pid):

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
 from ... import AccumError
@@ -40,7 +41,8 @@ class RawBatch(NamedTuple):
 
 
 _MOST_ON_HOST, _MOST_ON_DEVICE = 4, 32  # reading processes, by where the model runs
-_PATIENCE = 10.0  # seconds after a signal to stop, for which a worker is still waited for
+_PATIENCE = 10.0  # seconds for which a worker is waited for as it starts, and after a signal to stop
+_FORKS = 3  # attempts to start one worker
 _header = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
@@ -101,6 +103,7 @@ def _serve(read: Callable[[Sequence[BatchSpec]], list[RawBatch]], pipe: Connecti
         os._exit(0)
 
     threading.Thread(target=end_with_parent, daemon=True).start()
+    os.write(pipe.fileno(), b".")  # it has started
     while True:
         specs = pipe.recv()
         try:
@@ -118,17 +121,27 @@ class _Workers:
     """
 
     def __init__(self, read: Callable[[Sequence[BatchSpec]], list[RawBatch]], workers: int) -> None:
-        fork = multiprocessing.get_context("fork")
         self._idle: queue.SimpleQueue[Connection] = queue.SimpleQueue()
         self._read, self._warned = read, False
-        self._processes = []
-        for _ in range(workers):
-            ours, theirs = fork.Pipe()
-            self._processes.append(fork.Process(target=_serve, args=(read, theirs), daemon=True))
-            self._processes[-1].start()
-            theirs.close()
-            self._idle.put(ours)
+        self._processes = [self._fork() for _ in range(workers)]
         self._threads = ThreadPoolExecutor(workers)
+
+    def _fork(self) -> BaseProcess:
+        """Start a worker, and start it again if it hangs. One that hangs each time counts as dead.
+
+        A forked process first frees what its parent's other threads held, and that can wait for them for ever.
+        """
+        fork = multiprocessing.get_context("fork")
+        for _ in range(_FORKS):
+            ours, theirs = fork.Pipe()
+            (process := fork.Process(target=_serve, args=(self._read, theirs), daemon=True)).start()
+            theirs.close()
+            if ours.poll(_PATIENCE) and os.read(ours.fileno(), 1):
+                break
+            process.kill()
+            process.join(_PATIENCE)
+        self._idle.put(ours)
+        return process
 
     def _ask(self, specs: Sequence[BatchSpec]) -> list[RawBatch] | None:
         """Have the next idle worker read the batches. Return None if that worker is dead."""

@@ -124,6 +124,7 @@ class GlobalFeed:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
+        self._trainer.data.stop_loaders()
         with without_races(), closing(self._reader):
             yield
 

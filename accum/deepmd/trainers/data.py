@@ -94,6 +94,10 @@ class Data(Job, ABC):
         """
         return nullcontext()
 
+    def stop_loaders(self) -> None:
+        """End the reading ahead of DeePMD-kit's loaders, which accum's sampler takes the place of."""
+        return
+
     def validation_batches(self, task: str) -> int:
         return (
             0

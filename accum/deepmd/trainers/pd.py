@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -23,6 +24,7 @@ from .saving import Saving
 from .setup import Setup
 from .view import Scope
 
+_LAST_READ = 10.0  # seconds for which a loader's thread is waited for
 _INSTALL = (
     "--pd needs Paddle 3. For the CPU: pip install paddlepaddle --upgrade. Its GPU builds come from Paddle's "
     "own index, which its installation guide names; the paddlepaddle-gpu of the public index is too old."
@@ -93,6 +95,23 @@ class PdData(Data):
             return None
         stocks = isinstance(batches, self.view.package.module("utils.dataloader").BufferedIterator)
         return stocks and self.view.of_task(f"{name}loader", task).dataset
+
+    def stop_loaders(self) -> None:
+        """Join the loaders' threads, since a process that is forked while one runs may hang.
+
+        They run only in a trainer that was built without accum. Its `get_data` starts them again if asked.
+        """
+        sets = [
+            data for task in self.view.tasks for part in (True, False) if (data := self._data(task, part))
+        ]
+        # A set's thread starts those of its systems, so it goes first.
+        for datasets in (sets, [system for data in sets for system in data.systems]):
+            ours = set(map(id, datasets))
+            for thread in threading.enumerate():
+                batches: Any = getattr(getattr(thread, "_target", None), "__self__", None)
+                if id(getattr(batches, "_dataset", None)) in ours:
+                    batches._exit_thread_expectedly()
+                    thread.join(_LAST_READ)
 
     def loader_faults(self) -> list[str]:
         return ["a rank repeats one shard of the frames, never shuffled"] if self.view.ranks > 1 else []
