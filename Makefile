@@ -6,9 +6,11 @@ GPU_PYTHON ?= $(firstword $(wildcard .venv-lightning/bin/python $(BIN)/python) $
 CARRIED ?= $(if $(wildcard .venv/.installed),,$(wildcard build/carry/*.tar.xz))
 SITE := import site; print(site.getsitepackages()[0])
 
-.PHONY: setup demo quick test test-torch test-oldest test-paddle test-mace test-lightning test-deepmd31 lint bench gpu-check gpu-carry
+.PHONY: setup environments demo quick test test-torch test-oldest test-paddle test-mace test-lightning test-deepmd31 lint bench gpu-check gpu-carry
 
 setup: .venv/.installed
+
+environments: setup $(foreach name,torch oldest paddle mace lightning deepmd31,.venv-$(name)/.installed)
 
 demo: setup
 	$(BIN)/python examples/demo.py

@@ -5,11 +5,10 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
-from .. import Accumulator, ConfigError
+from .. import ConfigError
 from ..passes.runner import Runner
 from ..runs.stopping import Stopper
 from ..runs.updates import Updater, WeightedBatch
@@ -37,7 +36,11 @@ class TaskCheck:
         settings.check_run(trainer.optimizer_type, trainer.zero_stage, trainer.ranks)
         self._trainer, self._task, self._potential = trainer, task, DeepmdPotential(trainer)
         self._verifier = Verifier(
-            "DeePMD-kit", self._potential, trainer.team, self._accumulator, trainer.compute.updating
+            "DeePMD-kit",
+            self._potential,
+            trainer.team,
+            (trainer.wrapper, trainer.optimizer),
+            trainer.compute.updating,
         )
         schedule = Schedule(settings, 1, 0, trainer.ranks)
         self._count = max(schedule.global_batches(index) for index in (0, *settings.ramp))
@@ -57,9 +60,6 @@ class TaskCheck:
             raise ConfigError("verify cannot choose frames from these data loaders. Use DeePMD-kit's own.")
         return feed
 
-    def _accumulator(self, updater: Updater[ModelBatch], on_update: Any) -> Accumulator:
-        return updater.accumulator(self._trainer.wrapper, self._trainer.optimizer, on_update=on_update)
-
     def passes(self) -> bool:
         trainer = self._trainer
         trainer.compute.set_rate(0.0)  # all passes see the same weights
@@ -70,8 +70,8 @@ class TaskCheck:
 
     def _choose(self, way: Way) -> list[BatchSpec]:
         """Batches that have something to learn from. If they count as one, they are such as one can hold."""
-        runner = Runner(self._potential, way.max_atoms, training=True)
-        acc = self._accumulator(Updater(runner, Stopper(self._trainer.team)), None)
+        trainer, runner = self._trainer, Runner(self._potential, way.max_atoms, training=True)
+        acc = Updater(runner, Stopper(trainer.team)).accumulator(trainer.wrapper, trainer.optimizer)
         chosen: list[tuple[BatchSpec, LoadedBatch]] = []
         teaches: dict[frozenset[str], bool] = {}
         for turn in range(self._count + _MOST_PASSED_OVER):

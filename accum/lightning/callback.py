@@ -14,7 +14,7 @@ from .. import Counters
 from ..backends.framework import framework_named
 from ..runs.ranks import Ranks
 from . import checks, patches, saved
-from .pacing import Pacing
+from .pacing import Pacing, reopen_epoch
 from .requeue import defer_requeue
 from .resuming import LoaderPosition
 from .takeover import Takeover
@@ -75,6 +75,8 @@ class Accumulate(lightning.pytorch.Callback, pytorch_lightning.Callback):  # typ
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         checkpoint, self._checkpoint, self._record = self._checkpoint, None, None
+        if checkpoint and self._loaded.get("awaits_validation"):
+            reopen_epoch(checkpoint)
         if checks.is_nequips(pl_module) and not self._verify:
             from ..nequip.record import RunRecord
 
@@ -96,7 +98,7 @@ class Accumulate(lightning.pytorch.Callback, pytorch_lightning.Callback):  # typ
             takeover.restore(own)
         if trainer.ckpt_path:
             self._position.resume(loaded.get("order", {}), own is not None and own.ahead, self._training)
-        self._pacing = Pacing(trainer, takeover, loaded.get("plateau"), self._training)
+        self._pacing = Pacing(trainer, takeover, loaded, self._training)
         if self._record and nequip:
             clip = self._settings.get("max_grad_norm") or trainer.gradient_clip_val
             self._record.begin((loaded or earlier).get("run"), nequip.runner.executor.peak, clip)
@@ -161,11 +163,13 @@ class Accumulate(lightning.pytorch.Callback, pytorch_lightning.Callback):  # typ
 
     def _rest(self) -> dict[str, Any]:
         """What a checkpoint holds beside the open window."""
-        plateau, run = (
-            self._pacing and self._pacing.state(),
-            self._pacing and self._record and self._record.state(),
-        )
-        return {"order": self._position.state(), "plateau": plateau, "run": run}
+        pacing = self._pacing
+        return {
+            "order": self._position.state(),
+            "plateau": pacing and pacing.state(),
+            "awaits_validation": bool(pacing and pacing.awaits_validation()),
+            "run": pacing and self._record and self._record.state(),
+        }
 
     def state_dict(self) -> dict[str, Any]:
         if self._takeover is not None:

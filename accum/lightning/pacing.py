@@ -13,15 +13,23 @@ from . import patches
 from .takeover import Takeover
 
 
+def reopen_epoch(checkpoint: Mapping[str, Any]) -> None:
+    """Count the last batch of a checkpoint that `awaits_validation` as complete.
+
+    Lightning then takes up that epoch. Otherwise it would go on to the next, without validating.
+    """
+    progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+    for span in ("total", "current"):
+        progress[span]["completed"] = progress[span]["processed"]
+
+
 class Pacing:
     """Lightning takes it that each window's last batch makes an update, and that it may stop after any.
 
-    `plateau` is the `state()` of the checkpoint from which this fit goes on.
+    `loaded` is the callback's part of the checkpoint from which this fit goes on.
     """
 
-    def __init__(
-        self, trainer: Any, takeover: Takeover, plateau: Mapping[str, Any] | None, undo: ExitStack
-    ) -> None:
+    def __init__(self, trainer: Any, takeover: Takeover, loaded: Mapping[str, Any], undo: ExitStack) -> None:
         self._trainer, self._takeover = trainer, takeover
         self._loop = loop = trainer.fit_loop.epoch_loop
         self._steps = loop.automatic_optimization.optim_progress.optimizer.step
@@ -31,7 +39,9 @@ class Pacing:
         self._stop_waits = False
         self._first_batch = loop.batch_progress.total.processed
         self._plateau_done = -1  # the last epoch after which the plateau schedulers have stepped
-        self._owed = self._make_up_for(plateau) if plateau else {}
+        self._owed = self._make_up_for(loaded["plateau"]) if loaded.get("plateau") else {}
+        self._owes_validation = loaded.get("awaits_validation", False)
+        self._is_reopened = self._owes_validation or bool(self._owed)  # an epoch whose batches are all done
         undo.enter_context(patches.SCHEDULE.wrap(self._schedule, on=loop))
         undo.enter_context(patches.END_BATCH.wrap(self._end_batch, on=loop))
         undo.enter_context(patches.END_EPOCH.wrap(self._end_epoch, on=trainer.fit_loop))
@@ -42,6 +52,12 @@ class Pacing:
         return [
             c for c in self._trainer.lr_scheduler_configs if c.reduce_on_plateau and c.interval == "epoch"
         ]
+
+    def awaits_validation(self) -> bool:
+        """Whether an epoch's last batch is ending, with a validation to come."""
+        loop, counts = self._loop, self._loop.batch_progress.current
+        is_ending = counts.ready == counts.processed > counts.completed and loop._num_ready_batches_reached()
+        return is_ending and loop._should_check_val_fx(self._trainer.fit_loop._data_fetcher)
 
     def state(self) -> dict[str, Any] | None:
         """The step that the plateau schedulers have yet to make for an epoch whose batches are done."""
@@ -95,6 +111,8 @@ class Pacing:
         self._counted = self._steps.total.completed
 
     def _end_batch(self, stock: Callable[[Any], None], fetcher: Any) -> None:
+        if self._owes_validation:
+            self._owes_validation = self._loop._skip_next_val = False
         self._defer_stop()
         stock(fetcher)  # validation, which may ask for a stop too
         self._defer_stop()
@@ -107,10 +125,10 @@ class Pacing:
             self._loop._batches_that_stepped += 1
         # In the epoch that it resumes, Lightning skips plateau schedulers even when it has their metrics.
         monitors = {config.monitor for config in trainer.lr_scheduler_configs if config.reduce_on_plateau}
-        trained = self._loop.batch_progress.total.processed > self._first_batch or bool(self._owed)
+        trained = self._loop.batch_progress.total.processed > self._first_batch or self._is_reopened
         for name, value in self._owed.items():
             trainer.callback_metrics.setdefault(name, torch.tensor(value, dtype=torch.float64))
-        self._owed = {}
+        self._owed, self._is_reopened = {}, False
         if trainer.fit_loop.restarting and trained and monitors <= trainer.callback_metrics.keys():
             trainer.fit_loop._restarting = False
         stock()

@@ -60,7 +60,10 @@ for _name in (
     "<trainer>._accelerator_connector.cluster_environment",
     f"{_FIT}._restarting",
     f"{_EPOCH}._batches_that_stepped",
+    f"{_FIT}._data_fetcher",
     f"{_EPOCH}._should_accumulate",
+    f"{_EPOCH}._should_check_val_fx",
+    f"{_EPOCH}._skip_next_val",
     f"{_EPOCH}._num_ready_batches_reached",
     f"{_OPTIMIZATION}._optimizer_step",
 ):

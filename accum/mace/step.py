@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .. import Accumulator, NonFiniteError, Update
+from .. import NonFiniteError, Update
 from ..passes.runner import Runner
 from ..plan.passes import Part
 from ..runs.ranks import Ranks
@@ -107,8 +107,4 @@ def verify(arguments: Mapping[str, Any], way: Way, sampler: WindowSampler, ranks
             yield window_of(frames)
             frames = frames[: len(frames) // 2]
 
-    def accumulator(updater: Updater[MaceBatch], on_update: Any) -> Accumulator:
-        optimizer = torch.optim.SGD(potential.model.parameters(), lr=0.0)
-        return updater.accumulator(potential.model, optimizer, group=_group(ranks), on_update=on_update)
-
-    return Verifier("MACE", potential, ranks, accumulator).check(windows(), way)
+    return Verifier("MACE", potential, ranks).check(windows(), way)

@@ -8,7 +8,6 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
-import torch
 from lightning.pytorch.utilities import move_data_to_device
 from nequip.data import AtomicDataDict as Keys
 from nequip.train import EMALightningModule
@@ -95,7 +94,7 @@ class Training:
         return result._replace(details=loss(loss.settle(outputs)).details)
 
     def _verify(self, batch: NequipBatch) -> bool:
-        module, ranks = self._module, self._ranks
+        ranks = self._ranks
 
         def window_of(own: NequipBatch) -> Comparison:
             every = self._of_all_ranks(own)
@@ -107,12 +106,7 @@ class Training:
             for halvings in range(max(ranks.gather(frames)).bit_length()):
                 yield window_of(batch.take(slice(0, max(frames >> halvings, 1))))
 
-        def accumulator(updater: Updater[NequipBatch], on_update: Any) -> Accumulator:
-            optimizer = torch.optim.SGD(module.parameters(), lr=0.0)
-            group = torch.distributed.group.WORLD if ranks.size > 1 else None
-            return updater.accumulator(module, optimizer, group=group, on_update=on_update)
-
-        return Verifier("NequIP", self._potential, ranks, accumulator).check(windows(), Way(self._max_atoms))
+        return Verifier("NequIP", self._potential, ranks).check(windows(), Way(self._max_atoms))
 
     @contextmanager
     def averaging_unless(self, skipped: Callable[[], bool]) -> Iterator[None]:

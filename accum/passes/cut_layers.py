@@ -44,13 +44,15 @@ class Cutter:
     they are not checked as a user's are.
     """
 
-    def __init__(self, atoms: int, keep: float, halo: Halo | None = None) -> None:
-        self._atoms, self._keep, self._halo = atoms, keep, halo
+    def __init__(self, atoms: int, keep: float, halo: Halo | None, trained: Sequence[Tensor]) -> None:
+        self._atoms, self._keep, self._halo, self._trained = atoms, keep, halo, trained
         self._graph: tuple[Any, ...] = ()
         self._pieces: list[Subgraph] = []
+        self.least_kept = keep
+        """The least share of a layer's atoms, edges or angles that has been kept."""
 
     def kept_atoms(self, count: int) -> int:
-        """How many of so many atoms run once, as an ordinary graph."""
+        """How many of so many atoms run once, as an ordinary graph. Fewer do if the first are the densest."""
         count = self._halo.centres if self._halo else count
         return count if count <= self._atoms else int(self._keep * count)
 
@@ -66,7 +68,7 @@ class Cutter:
         if others := pieces[1:] if keeps else pieces:
             state = LayerState(ops, modules, inputs)
             state.check_norms()
-            results = recomputed(layer, state, arguments, others, counts)
+            results = recomputed(layer, state, arguments, others, counts, self._trained)
         return kept(layer, ops, arguments, pieces[0], counts, results) if keeps else results
 
     def _cut(self, ops: Adapter, graph: Graph, like: Tensor) -> list[Subgraph]:
@@ -74,24 +76,42 @@ class Cutter:
         fields: list[Any] = list(graph)
         last, count = self._graph, self._halo.centres if self._halo else graph.counts().centres
         if len(last) != len(fields) or not all(map(np.array_equal, last, fields)):
-            bounds = sorted({0, *range(self.kept_atoms(count), count, self._atoms), count})
+            bounds = sorted({0, *range(self._first_atoms(graph, count), count, self._atoms), count})
             self._graph, self._pieces = graph, [on_device(ops, piece, like) for piece in graph.cut(bounds)]
         return self._pieces
 
+    def _first_atoms(self, graph: Graph, count: int) -> int:
+        """How many atoms are kept, so that they have no more than their share of the edges or angles."""
+        kept = self.kept_atoms(count)
+        if 0 < kept < count:
+            rows = [np.bincount(each, minlength=count).cumsum() for each in graph.owners() if len(each)]
+            shares = np.array([np.arange(1, kept + 1) / count, *(each[:kept] / each[-1] for each in rows)])
+            kept = max(int((shares.max(0) <= self._keep).sum()), 1)
+            self.least_kept = min(self.least_kept, float(shares[:, kept - 1].min()))
+        return kept
+
 
 @contextmanager
-def cutting(layers: Sequence[Layer], atoms: int, keep: float = 0, halo: Halo | None = None) -> Iterator[None]:
+def cutting(
+    layers: Sequence[Layer],
+    atoms: int,
+    keep: float = 0,
+    halo: Halo | None = None,
+    trained: Sequence[Tensor] = (),
+) -> Iterator[Cutter]:
     """A forward pass inside it holds the inner tensors of so many `atoms`. Backward passes may follow it.
 
     `keep` is a share of the atoms, from 0 to 1, whose inner tensors are held too, and so never recomputed.
     That adds about the same share of the memory that the model takes uncut.
 
     With `halo`, the pass is on a region of a graph, and its layers give zeros for other regions' atoms.
+
+    With `trained`, which are all the model's weights, the backward pass of a loss leaves out the positions.
     """
     if not 0 <= keep <= 1:
         raise ConfigError(f"keep is {keep!r}, but it must be a share from 0 to 1.")
-    cutter = Cutter(atoms, keep, halo)
+    cutter = Cutter(atoms, keep, halo, trained)
     with ExitStack() as undo:
         for module, method, in_pieces in layers if keep < 1 or halo else ():
             undo.enter_context(replaced(module, method, partial(in_pieces, cutter, getattr(module, method))))
-        yield
+        yield cutter

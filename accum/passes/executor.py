@@ -13,7 +13,7 @@ from typing import TypeVar
 from ..backends.base import Device
 from ..errors import AccumError, says_out_of_memory
 from ..plan.limit import Cost, Limit
-from .measuring import Heap, check_budget, cost_of, keep_freed_pages, most_held, room_of
+from .measuring import Heap, check_budget, cost_of, keep_freed_pages, most_held, peak, room_of, trim
 
 log = logging.getLogger("accum")
 
@@ -40,6 +40,11 @@ class Executor:
         self._largest_measured = 0.0
         self._measured_on_host = True  # asking the device at each pass would go through all the weights
         self._watching = ExitStack()  # open while a real pass is measured
+        self._tell_of_spare: Callable[[], None] | None = None
+        self.is_above_estimate = False
+        """Whether the running pass takes more than its size says, because one like it had room to spare."""
+        self.has_misjudged = False
+        """Whether a pass that was expected to fit has run out of memory."""
 
     def size_up(
         self,
@@ -110,7 +115,7 @@ class Executor:
         that of the pieces in which its layers run.
         """
         self._watching.close()
-        self._running, limit = (size, least), self.limit
+        self._running, self.is_above_estimate, limit = (size, least), False, self.limit
         if whole and limit.room and size > _RECORD * self._largest_measured and not self._measured_on_host:
             self._watch(size)
         self._untended += size
@@ -130,7 +135,26 @@ class Executor:
 
         self._watching.callback(correct)
 
-    def finished(self) -> None:
+    def free_bytes(self) -> float:
+        """What a pass may take now. Gaps in the heap are handed back first, so that they do not add up."""
+        if self._device.on_host:
+            trim()
+        return room_of(self._device, self._readers).bytes
+
+    def measure_spare(self, room: float, note: Callable[[float], None]) -> None:
+        """Measure the pass that is starting, for which so many bytes are free.
+
+        If it is `finished(trained=True)`, `note` gets the size that would have fitted beside it.
+        """
+        self.peak()
+        added = self._watching.enter_context(peak(self._device))
+        self._tell_of_spare = lambda: note(self.limit.spare(room, added(), self._device.weight_bytes()))
+        self._watching.callback(setattr, self, "_tell_of_spare", None)
+
+    def finished(self, trained: bool = False) -> None:
+        """The pass has ended. If it has `trained`, it went on to the gradient of the weights."""
+        if trained and self._tell_of_spare:
+            self._tell_of_spare()
         self._watching.close()
         self._running = None
 
@@ -150,7 +174,9 @@ class Executor:
                 if self.limit.off or size / 2 >= self.limit.fits:
                     raise
             # Outside the handler, so that the traceback no longer holds the failed pass's tensors.
-            self.limit.ran_out(size)
+            self.has_misjudged |= self.is_above_estimate or size <= self.limit.estimate
+            if not self.is_above_estimate:  # such a pass is smaller next time, under the same limit
+                self.limit.ran_out(size)
             log.warning(
                 "accum: a pass of size %d ran out of memory; going on with %s %d.",
                 size,

@@ -77,9 +77,17 @@ def on_device(ops: Adapter, piece: Subgraph, like: Tensor) -> Subgraph:
 
 
 def recomputed(
-    layer: GraphLayer, state: LayerState, arguments: Tensors, pieces: Sequence[Subgraph], counts: RowCounts
+    layer: GraphLayer,
+    state: LayerState,
+    arguments: Tensors,
+    pieces: Sequence[Subgraph],
+    counts: RowCounts,
+    trained: Sequence[Tensor] = (),
 ) -> Tensors:
-    """The layer's results, with zeros in rows outside `pieces`. Each derivative runs them again."""
+    """The layer's results, with zeros in rows outside `pieces`. Each derivative runs them again.
+
+    If the model's `trained` weights are given, the loss's gradient is computed only for what leads to them.
+    """
     ops, names, kinds = state.ops, list(arguments), layer.result_kinds()
     terms = [
         Summand(
@@ -92,6 +100,9 @@ def recomputed(
     inputs = [*arguments.values(), *state.parameters]
     lengths = [getattr(counts, kind) for kind in kinds.values()]
     work = SumOfPieces(ops, terms, lengths, ops.random_state(inputs), state.scope)
+    if trained:
+        geometry = [i for i, tensor in enumerate(arguments.values()) if ops.is_free_of(tensor, trained)]
+        work = work._replace(weights=range(len(arguments), len(inputs)), geometry=geometry)
     with state.first_pass():
         outputs = work.evaluate(inputs)
     found = zip(kinds, work.attach(inputs, outputs), strict=True)

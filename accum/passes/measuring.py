@@ -20,7 +20,7 @@ _CREEP = 24 << 20
 _BLOCK = 31 << 20  # glibc adapts to blocks of up to 32 MiB
 
 
-def _trim() -> None:
+def trim() -> None:
     """Have glibc hand back the pages of what has been freed."""
     with suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)
@@ -51,14 +51,14 @@ class Heap:
         now = self._process.memory_info().rss
         self._one_pass, self._last = max(self._one_pass, now - self._last), now
         if now - self._floor > 1.25 * self._one_pass + _CREEP:
-            _trim()
+            trim()
             self._floor = self._last = self._process.memory_info().rss
 
 
 @contextmanager
 def _resident_peak() -> Iterator[Callable[[], int]]:
     """It is sampled, since the kernel's own mark cannot be read without resetting it for everyone."""
-    _trim()  # or the pass could hide in what was freed before
+    trim()  # or the pass could hide in what was freed before
     process, done = psutil.Process(), threading.Event()
     before = most = process.memory_info().rss
 

@@ -56,6 +56,9 @@ class Adapter(Protocol):
         """The relative rounding error of the coarsest precision in which these would now be computed."""
 
     def is_tracked(self, tensor: Tensor) -> bool: ...
+    def is_free_of(self, tensor: Tensor, weights: Sequence[Tensor]) -> bool:
+        """Whether it is known that none of the `weights`, and no other parameter, has gone into it."""
+
     def is_tracking(self) -> bool: ...
     def tracking(self) -> AbstractContextManager[Any]: ...
     def derivatives(
@@ -140,6 +143,10 @@ class SumOfPieces(NamedTuple):
     """Restores the random state in which the first term first ran, if the terms may draw numbers."""
     scope: Callable[[], AbstractContextManager[Any]] = nullcontext
     """Makes a context that lasts for one run of one term, its derivatives included."""
+    weights: Sequence[int] = ()
+    """The inputs that are parameters."""
+    geometry: Sequence[int] = ()
+    """Inputs that get no gradient in the last backward pass, which is the one that asks for `weights`."""
 
     def evaluate(self, inputs: list[Tensor]) -> list[Tensor | None]:
         ops, totals, dtypes = self.ops, dict[int, Tensor](), {}
@@ -179,6 +186,8 @@ class SumOfPieces(NamedTuple):
     def _backward(
         self, floats: list[int], inputs: list[Tensor], given: list[Tensor | None], asked: list[bool]
     ) -> list[Tensor | None]:
+        if not self.ops.is_tracking() and any(asked[i] for i in self.weights):
+            asked = [wanted and i not in self.geometry for i, wanted in enumerate(asked)]
         seeds = {i: seed for i, seed in zip(floats, given, strict=True) if seed is not None}
         if not (seeds and any(asked)):
             return [None] * len(inputs)

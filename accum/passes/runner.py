@@ -17,13 +17,13 @@ from .cut_batch import CutBatch
 from .cut_layers import cutting
 from .executor import Executor
 from .halo import Halo
+from .keeping import Keeping
 from .pooling import BatchLoss, Exchanges, SharedLoss
 from .potential import B, Loss, Outputs, Potential
 from .sizing import Sizer, too_large
 
 T = TypeVar("T")
 Paused = Callable[[], AbstractContextManager[Any]]
-_BETWEEN_LAYERS = 0.1  # about the share of a frame's memory that stays when all its layers are recomputed
 
 
 class Runner(Generic[B]):
@@ -49,7 +49,8 @@ class Runner(Generic[B]):
         self.potential, self._max_frames, self.say = potential, max_frames, say
         self.executor = Executor(device_of(potential.model), max_atoms, setting, readers)
         self._sizer = Sizer(potential, self.executor, training)
-        self._has_told_of_a_cut = False
+        self._has_told_of_a_cut, self._training = False, training
+        self._keeping = Keeping(self.executor)
         self._announcement = f"accum: {'training' if training else 'evaluating'} with" * announces
 
     def measure(self, batches: Sequence[B], paused: Paused = nullcontext) -> None:
@@ -92,9 +93,7 @@ class Runner(Generic[B]):
             self.executor.starting(size)
             yield
             return
-        atoms = int(self.potential.counts(batch).atoms[frame])
-        at_a_time, kept = self._starting_atoms(batch, frame, atoms, size)
-        with cutting(self.potential.layers(batch) if at_a_time < atoms else (), at_a_time, kept):
+        with self._cutting(batch, frame, size):
             yield
 
     def running_region(self, batch: B, region: Region, halo: Halo) -> AbstractContextManager[None]:
@@ -102,25 +101,35 @@ class Runner(Generic[B]):
         counts = self.potential.counts(batch)
         share = max(region.centres / counts.atoms.sum(), len(region.edges) / counts.edges.sum())
         size = float(self._sizer.sizes(batch).sum() * share)
-        at_a_time, kept = self._starting_atoms(batch, int(counts.atoms.argmax()), region.centres, size)
-        return cutting(self.potential.layers(batch), at_a_time, kept, halo)
+        return self._cutting(batch, int(counts.atoms.argmax()), size, region, halo)
 
-    def _starting_atoms(self, batch: B, frame: int, atoms: int, size: float) -> tuple[int, float]:
-        """A pass on so many atoms at that frame begins. Returns the `atoms` and `keep` for `cutting`."""
+    @contextmanager
+    def _cutting(
+        self, batch: B, frame: int, size: float, region: Region | None = None, halo: Halo | None = None
+    ) -> Iterator[None]:
+        """Around the forward half of a pass on that frame, or on a region of the batch."""
         potential, limit = self.potential, self.executor.limit
-        layers, at_a_time, kept = potential.layers(batch), atoms, 0.0
+        layers, counts = potential.layers(batch), potential.counts(batch)
+        atoms = at_a_time = region.centres if region else int(counts.atoms[frame])
         if size > limit.fits:
             at_a_time = max(math.floor(limit.best * atoms / size), 1) if layers else atoms
-            kept = max((limit.estimate - limit.best) / size - _BETWEEN_LAYERS, 0) if limit.auto else 0.0
             how = f"runs its layers on {at_a_time} at a time" if layers else ""
-            self._tell_of_a_cut(int(potential.counts(batch).atoms[frame]), how)
-        is_cut = at_a_time < atoms
-        is_least = (at_a_time == 1 and not kept) or not (layers or potential.is_local(batch))
+            self._tell_of_a_cut(int(counts.atoms[frame]), how)
+        is_cut, whole, keep = at_a_time < atoms, size, 0.0
+        if is_cut and limit.auto:
+            whole = size if region else float(self._sizer.sizes(batch, whole=True)[frame])
+            keep = self._keeping.expected_share(whole)
+        is_least = (at_a_time == 1 and not keep) or not (layers or potential.is_local(batch))
         message = too_large(potential, batch, frame, is_cut) if is_least else ""
-        self.executor.starting(
-            size * (at_a_time / atoms + kept) if is_cut else size, message, whole=not is_cut
-        )
-        return at_a_time, kept
+        expected = size * at_a_time / atoms + whole * keep if is_cut else size
+        self.executor.starting(expected, message, whole=not is_cut)
+        if is_cut and limit.auto and self._training and not is_least:
+            rows = [each[frame] for each in (counts.atoms, counts.edges, counts.angles) if each is not None]
+            rows += [region.centres, len(region.nodes), len(region.edges)] if region else []
+            keep = self._keeping.measured_share(whole, potential.kind(batch), rows, lambda: cutter.least_kept)
+        trained = list(potential.model.parameters()) if is_cut and self._training else []
+        with cutting(layers if is_cut or halo else (), at_a_time, keep, halo, trained) as cutter:
+            yield
 
     def _tell_of_a_cut(self, atoms: int, how: str) -> None:
         if not self._has_told_of_a_cut:

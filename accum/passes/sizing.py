@@ -54,15 +54,18 @@ class Sizer(Generic[B]):
         self._samples: dict[Hashable, dict[Hashable, Floats]] = defaultdict(dict)
         """By kind of batch and then by the limit's name for the sample, its densities."""
 
-    def sizes(self, batch: B) -> Floats:
-        """Of each frame. One that will be cut is sized by its densest atoms, which a piece may be made of."""
+    def sizes(self, batch: B, whole: bool = False) -> Floats:
+        """Of each frame. One that will be cut is sized by its densest atoms, which a piece may be made of.
+
+        With `whole`, each has the size of its pass uncut.
+        """
         counts, samples = self._potential.counts(batch), self._samples[self._potential.kind(batch)]
         if not samples:
             return counts.atoms.astype(float)
         sizes = counts.atoms * self._bound(_densities(counts), samples)
         if counts.extra_bytes is not None:
             sizes += self._limit.size_of(counts.extra_bytes)
-        if sizes.max() > self._limit.fits:
+        if sizes.max() > self._limit.fits and not whole:
             dense = counts.atoms * self._bound(_densities(counts, densest=True), samples)
             sizes = np.where(sizes > self._limit.fits, np.maximum(sizes, dense), sizes)
         return sizes

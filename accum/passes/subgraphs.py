@@ -49,6 +49,10 @@ class EdgeList(NamedTuple):
     def counts(self) -> RowCounts:
         return RowCounts(self.nodes, self.edge_index.shape[1])
 
+    def owners(self) -> list[Indices]:
+        """For each kind of row that nodes have unequal numbers of, the node that each belongs to."""
+        return [self.edge_index[1]]
+
     def cut(self, bounds: Sequence[int]) -> Iterator[Subgraph]:
         """A subgraph for the nodes between each two `bounds`. The edges keep their order."""
         piece_of_edge = np.searchsorted(bounds, self.edge_index[1], side="right") - 1
@@ -85,6 +89,9 @@ class NeighbourList(NamedTuple):
     def counts(self) -> RowCounts:
         listed = [index.shape[1] for index in (self.edge_index, self.angle_index) if index is not None]
         return RowCounts(self.neighbours.shape[0] * self.neighbours.shape[1], *listed)
+
+    def owners(self) -> list[Indices]:
+        return [index[0] for index in (self.edge_index, self.angle_index) if index is not None]
 
     def cut(self, bounds: Sequence[int]) -> Iterator[Subgraph]:
         """A subgraph for the atoms between each two `bounds`."""

@@ -14,6 +14,7 @@ from .passes import Sizes
 
 # The rest is for the allocator's fragments. On the host a mistake is fatal, so it leaves more.
 _USABLE_ON_HOST, _USABLE_ON_DEVICE = 0.6, 0.8
+_USABLE_IF_MEASURED = 0.8  # by a pass that is like one whose peak has been seen
 _COPIES = 6  # of the weights, still to come: two gradients, Adam's two moments, and two while it steps
 _PEAK_OVER_SAVED = 1.5  # the least that is believed. A small pass may lie in memory that the process held.
 # What it costs to start an operation, and to go through a weight, in elements of a pass's tensors on one
@@ -127,6 +128,10 @@ class Limit:
     def size_of(self, taken: Any) -> Any:
         """Of a pass that takes so many bytes. It is 0 unless that has been measured."""
         return taken / self._bytes_each * bool(self._rates)
+
+    def spare(self, room: float, taken: float, weight_bytes: int) -> float:
+        """The size that would have fitted beside a real pass, which took so many of `room` bytes."""
+        return self.size_of((room - _COPIES * weight_bytes) * _USABLE_IF_MEASURED - taken)
 
     def ran_out(self, size: float) -> None:
         """A pass of that size has run out of memory."""

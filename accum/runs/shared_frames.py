@@ -69,5 +69,5 @@ def gradient_in_regions(
         return RegionGradient(model, value.detach() * factor, found), value.detach(), details
 
     result = lockstep.run(work)
-    runner.executor.finished()
+    runner.executor.finished(trained=True)
     return result

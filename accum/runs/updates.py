@@ -189,7 +189,7 @@ class Updater(Generic[B]):
     def _micro_step(self, last: bool) -> Iterator[Any]:
         with self._acc.micro_step(last and self._closes) as step:
             yield step
-            self.runner.executor.finished()
+            self.runner.executor.finished(trained=True)
         self._update = step.update
 
     def _nothing(self, last: bool) -> None:

@@ -63,7 +63,8 @@ class _Outcome(NamedTuple):
 class Verifier(Generic[B]):
     """Every rank builds it, and rank 0 prints. `trainer` is the trainer's name.
 
-    `accumulator(updater, on_update)` makes one whose updates move no weight, and that calls `on_update`.
+    A trainer whose model is not a plain PyTorch module gives its `wrapped` model and its optimizer, with a
+    rate of 0. `updating()` is the context in which its updates run.
     """
 
     def __init__(
@@ -71,11 +72,11 @@ class Verifier(Generic[B]):
         trainer: str,
         potential: Potential[B],
         ranks: Ranks,
-        accumulator: Callable[[Updater[B], Callable[[Any], None]], Accumulator],
+        wrapped: tuple[Any, Any] | None = None,
         updating: Callable[[], AbstractContextManager[Any]] = nullcontext,
     ) -> None:
         self._trainer, self._potential, self._ranks = trainer, potential, ranks
-        self._accumulator, self._updating, self._device = accumulator, updating, device_of(potential.model)
+        self._wrapped, self._updating, self._device = wrapped, updating, device_of(potential.model)
         self._params = list(potential.model.parameters())
         self._gradient: NDArray[np.float64] = np.zeros(0)
 
@@ -158,7 +159,12 @@ class Verifier(Generic[B]):
     def _updater(self, way: Way) -> tuple[Updater[B], Accumulator]:
         runner = Runner(self._potential, way.max_atoms, training=True, max_frames=way.max_frames)
         updater = Updater(runner, Stopper(self._ranks), pack=way.pack, nonfinite="raise")
-        return updater, self._accumulator(updater, self._keep_gradient)
+        if self._wrapped:
+            return updater, updater.accumulator(*self._wrapped, on_update=self._keep_gradient)
+        torch = self._potential.framework.lib
+        still, group = torch.optim.SGD(self._params, lr=0.0), torch.distributed.group.WORLD
+        settings = {"group": group if self._ranks.size > 1 else None, "on_update": self._keep_gradient}
+        return updater, updater.accumulator(self._potential.model, still, **settings)
 
     def _largest_that_fits(self, windows: Iterable[Comparison]) -> tuple[Comparison, _Outcome]:
         """What is not expected to fit is not tried, so that the trainer's pass does not kill the process."""

@@ -46,6 +46,20 @@ def test_a_dense_frame_after_a_sparse_one_stays_within_the_budget(bench):
     ours.assert_matches(free)
 
 
+@pytest.mark.slow
+def test_a_frame_that_is_cut_comes_to_use_its_budget(bench):
+    if not bench.trainer.name.endswith("toy trainer"):
+        pytest.skip("no trainer has a part in this")
+    recipe, free, added = bench.dense
+    recipe = recipe | {"data": bench.data(frames.sparse_then_dense()[1:]), "frames": 1, "updates": 6}
+    room = int(0.7 * added)
+    budget = free.peak - added + room
+    ours = bench.run(**recipe, environment={"ACCUM_MAX_MEMORY": f"{budget >> 20}M"})
+    peaks = ours.journal("peak_memory")
+    assert peaks[0] + 0.1 * room < peaks[-1] and budget - 0.4 * room < ours.peak < budget, peaks
+    ours.assert_matches(bench.run(**recipe, alone=True))
+
+
 def test_a_budget_that_cannot_be_read_or_kept_is_an_error(bench):
     for budget, words in (("20 gigs", "must be a size such as 1300M"), ("10M", "already holds")):
         run = bench.run(status=None, environment={"ACCUM_MAX_MEMORY": budget})

@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
+from deepmd.dpmodel.utils.neighbor_stat import NeighborStatOP
 from deepmd.dpmodel.utils.nlist import extend_input_and_build_neighbor_list
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from accum.deepmd.data import neighbours
 from accum.deepmd.data.neighbours import Reach, TiedGraph
+from accum.deepmd.passes import neighbour_statistics
 from accum.plan import graphs
 
 RCUT = 3.0
@@ -87,6 +89,19 @@ def test_ties_go_to_the_lower_atom_and_then_the_lower_place(side, sel, dtype):
 def test_atoms_in_one_place_are_neighbours():
     graph = neighbours.find(np.ones((2, 3)), np.zeros(2, int), None, Reach(RCUT, [1], True, []))
     assert graph.table.tolist() == [[1], [0]]
+
+
+@pytest.mark.parametrize("periodic", [True, False])
+def test_the_statistics_of_a_frame_without_neighbours_need_no_quadratic_search(periodic):
+    counter, rng = NeighborStatOP(2, RCUT, False), np.random.default_rng(0)
+    sites = np.stack(np.unravel_index(np.arange(125), [5] * 3), 1)
+    coord, types = 3 * RCUT * (sites + rng.uniform(0.4, 0.6, sites.shape))[None], np.arange(125)[None] % 2
+    box = 15 * RCUT * np.eye(3)[None] if periodic else None
+    (least, most), stock = (
+        neighbour_statistics._count(None, counter, coord, types, box),
+        counter(coord, types, box),
+    )
+    assert least.min() == pytest.approx(stock[0].min()) and most.tolist() == stock[1].tolist() == [[0, 0]]
 
 
 def test_deepmd_kits_own_linear_search_is_still_installed():

@@ -120,24 +120,51 @@ def test_auto_says_what_it_cannot_try_again(kit):
         accum.in_pieces(short_of_memory(kit, 5, lambda layer, x: x.add_(x)), x, e, star)
 
 
+def described(layer):
+    takes, gives = Fields(nodes=["x"], edges=["e"]), Fields(nodes=["x"], edges=["e", "message"])
+
+    def in_pieces(cutter, method, x, e, index):
+        def call(piece, own, needed):
+            x, (e, message) = method(own["x"], own["e"], piece.edge_index)
+            return {"x": x, "e": e, "message": message}
+
+        graph = EdgeList(index.numpy(), x.shape[0])
+        found = cutter.run(GraphLayer(call, takes, gives), [layer], graph, {"x": x, "e": e})
+        return found["x"], (found["e"], found["message"])
+
+    return Layer(layer, "forward", in_pieces)
+
+
 @pytest.mark.parametrize("keep", [0, 0.2, 0.5, 0.95, 1])
 def test_a_trainers_layers_with_a_share_kept(kit, keep):
     net, reference = (Network(kit, count=10, edges=30) for _ in range(2))
-    takes, gives = Fields(nodes=["x"], edges=["e"]), Fields(nodes=["x"], edges=["e", "message"])
-
-    def described(layer):
-        def in_pieces(cutter, method, x, e, index):
-            def call(piece, own, needed):
-                x, (e, message) = method(own["x"], own["e"], piece.edge_index)
-                return {"x": x, "e": e, "message": message}
-
-            graph = EdgeList(index.numpy(), x.shape[0])
-            found = cutter.run(GraphLayer(call, takes, gives), [layer], graph, {"x": x, "e": e})
-            return found["x"], (found["e"], found["message"])
-
-        return Layer(layer, "forward", in_pieces)
-
     with cutting(list(map(described, net.layers)), 2, keep):
         assert_close(kit, net.results(plain, None), reference.results(plain, None))
-    recomputed = -(-(10 - int(10 * keep)) // 2)  # each runs for the energy, the forces, and both gradients
+    receivers = net.index.numpy()[1]
+    kept = max(atoms for atoms in range(int(10 * keep) + 1) if (receivers < atoms).mean() <= keep)
+    recomputed = -(-(10 - kept) // 2)  # each runs for the energy, the forces, and both gradients
     assert len(net.seen) == 2 * (4 * recomputed + (keep > 0))
+
+
+def test_a_kept_share_holds_no_more_than_its_share_of_the_edges(kit):
+    net = Network(kit, count=10, edges=30)
+    net.index = integers(kit, [np.arange(30) % 10, np.repeat(np.arange(10), [7, 7, 7, 3] + [1] * 6)])
+    with cutting(list(map(described, net.layers)), 1, 0.5) as cutter:
+        net.layers[0](net.x, net.e, net.index)
+    assert max(net.seen) == 14 and cutter.least_kept == 0.2
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_training_leaves_out_the_gradient_of_the_geometry_unless_a_weight_has_gone_into_it(torch_kit, scaled):
+    def run(cut):
+        net, scale = Network(torch_kit, count=10, edges=30), torch_kit.lib.tensor(1.5, requires_grad=True)
+        positions, weights = net.e.detach().requires_grad_(), [net.x, scale, net.layers[0].w]
+        with cutting([described(net.layers[0])] * cut, 2, trained=weights):
+            energy = net.layers[0](net.x * 1, positions * (scale if scaled else 1.5), net.index)[0].sum()
+        (forces,) = grad(torch_kit, energy, [positions], True)
+        (energy + (forces * forces).sum()).backward()
+        return [forces, *(each.grad for each in weights if each.grad is not None)], positions.grad
+
+    (ours, of_positions), (theirs, _) = run(True), run(False)
+    assert len(ours) == len(theirs) == 3 + scaled and (of_positions is None) != scaled
+    assert_close(torch_kit, ours, theirs)

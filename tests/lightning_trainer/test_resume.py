@@ -39,6 +39,22 @@ def test_a_resumed_run_is_the_uninterrupted_one(count, returns):
     assert "Accumulate" in torch.load("saved.ckpt", weights_only=True)["callbacks"]
 
 
+@pytest.mark.parametrize("count", [10, 20, 30])
+def test_a_checkpoint_from_an_epochs_last_batch_loses_neither_its_validation_nor_its_plateau_step(count):
+    def on_plateau(optimizer):
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0, threshold=0.5)
+        return {"scheduler": plateau, "monitor": "valid"}
+
+    flags, epochs = {"valid": batches([8], 1)}, []
+    whole = accumulated(Net(schedule=on_plateau), callbacks=[SaveAfter(count)], **flags)
+    note = LambdaCallback(on_validation_end=lambda trainer, _: epochs.append(trainer.current_epoch))
+    ours = accumulated(Net(schedule=on_plateau), callbacks=[note], ckpt_path="saved.ckpt", **flags)
+    assert_same(ours, large(Net(schedule=on_plateau), **flags))
+    assert epochs == list(range(count // 10 - 1, 3))
+    rates = [net.trainer.optimizers[0].param_groups[0]["lr"] for net in (ours, whole)]
+    assert rates[0] == rates[1]
+
+
 def test_going_on_from_a_checkpoint_of_large_batches():
     large(Net(), max_epochs=1).trainer.save_checkpoint("saved.ckpt")
     updates = []

@@ -88,14 +88,10 @@ class Run:
         return [WeightedBatch(window[part.batch], part=part) for part in own], shared
 
     def verify(self):
-        def accumulator(updater, on_update):
-            still = torch.optim.SGD(self._model.parameters(), lr=0.0)
-            return updater.accumulator(self._model, still, group=self._group, on_update=on_update)
-
         batches = self._window(0)
         reference = [(self._potential.join(batches), 1.0)]
         window = Comparison(reference, "the plain loop's gradient.", lambda way: self._own_part(batches))
-        verifier = Verifier("The toy trainer", self._potential, self._ranks, accumulator)
+        verifier = Verifier("The toy trainer", self._potential, self._ranks)
         return 0 if verifier.check([window], Way(self._flags.max_atoms, pack=True), packs=True) else 1
 
     def train(self, stack):

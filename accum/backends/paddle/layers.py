@@ -98,6 +98,11 @@ def is_tracked(tensor: Tensor) -> bool:
     return not tensor.stop_gradient and is_float(tensor)
 
 
+def is_free_of(tensor: Tensor, weights: Sequence[Tensor]) -> bool:
+    """It is never known, since Paddle does not free a graph whose nodes have been read."""
+    return False
+
+
 def is_tracking() -> bool:
     return paddle.is_grad_enabled()
 

@@ -89,6 +89,19 @@ def is_tracked(tensor: Tensor) -> bool:
     return tensor.requires_grad
 
 
+def is_free_of(tensor: Tensor, weights: Sequence[Tensor]) -> bool:
+    waiting, seen, own = [tensor.grad_fn], set(), set(map(id, weights))  # TorchScript's are plain tensors
+    while waiting:
+        if (node := waiting.pop()) is None or node in seen:
+            continue
+        source = getattr(node, "variable", None)
+        if id(source) in own or isinstance(source, torch.nn.Parameter):
+            return False
+        seen.add(node)
+        waiting += [earlier for earlier, _ in node.next_functions]
+    return tensor.grad_fn is not None
+
+
 def is_tracking() -> bool:
     return torch.is_grad_enabled()
 

@@ -129,7 +129,7 @@ class _Workers:
     def _fork(self) -> BaseProcess:
         """Start a worker, and start it again if it hangs. One that hangs each time counts as dead.
 
-        A forked process first frees what its parent's other threads held, and that can wait for them for ever.
+        A forked process first frees what its parent's other threads held, which can wait for them for ever.
         """
         fork = multiprocessing.get_context("fork")
         for _ in range(_FORKS):

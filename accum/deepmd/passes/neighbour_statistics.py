@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -27,16 +28,18 @@ _FRAMES_A_TASK = 16
 
 
 def _of_frame(counter: Any, coord: Any, types: Any, box: Any) -> tuple[float, Any] | None:
-    """Return a frame's least squared distance and most neighbours, or None if it has no pair to count."""
+    """Return a frame's least squared distance and most neighbours, or None if it cannot be searched."""
     coord, box = np.float64(1) * coord, None if box is None else np.float64(1) * box
-    if not neighbours.is_sound(coord, box):
+    if not neighbours.is_sound(coord, box) or (box is None and len(coord) < 2):
         return None
-    i, j, shift, distance = neighbours.pairs(coord, box, counter.rcut)
-    if box is not None:  # stock does not move atoms into the cell, and misses images of those far outside
-        near = (abs(shift) <= neighbours.images_needed(box, counter.rcut)).all(1)
-        i, j, distance = i[near], j[near], distance[near]
-    if not len(distance):
-        return None
+    for doublings in itertools.count():  # the least distance may be beyond the cutoff
+        i, j, shift, distance = neighbours.pairs(coord, box, counter.rcut * 2**doublings)
+        if box is not None:  # stock does not move atoms into the cell, and misses images of those far outside
+            near = (abs(shift) <= neighbours.images_needed(box, counter.rcut)).all(1)
+            i, j, distance = i[near], j[near], distance[near]
+        if len(distance):
+            break
+    i, j = (i[:0], j[:0]) if doublings else (i, j)
     mixed = counter.mixed_types if hasattr(counter, "mixed_types") else counter.mixed_type
     kinds, seen = (1, np.minimum(types[j], 0)) if mixed else (counter.ntypes, types[j])
     counts = np.bincount((i * kinds + seen)[seen >= 0], minlength=len(types) * kinds)
