@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ..backends.base import Device
 from ..errors import AccumError, says_out_of_memory
@@ -144,31 +144,39 @@ class Executor:
     def measure_spare(self, room: float, note: Callable[[float], None]) -> None:
         """Measure the pass that is starting, for which so many bytes are free.
 
-        If it is `finished(trained=True)`, `note` gets the size that would have fitted beside it.
+        If it is then `trained`, `note` gets the size that would have fitted beside it.
         """
         self.peak()
         added = self._watching.enter_context(peak(self._device))
         self._tell_of_spare = lambda: note(self.limit.spare(room, added(), self._device.weight_bytes()))
         self._watching.callback(setattr, self, "_tell_of_spare", None)
 
-    def finished(self, trained: bool = False) -> None:
-        """The pass has ended. If it has `trained`, it went on to the gradient of the weights."""
-        if trained and self._tell_of_spare:
+    def trained(self, loss: Any = None) -> None:
+        """The pass has gone on to the weights' gradient, unless it was left out for a `loss` not finite."""
+        if self._tell_of_spare and (loss is None or math.isfinite(loss.item())):
             self._tell_of_spare()
+
+    def finished(self) -> None:
         self._watching.close()
         self._running = None
+
+    def _give_up_pass(self) -> tuple[float, str] | None:
+        """Stop measuring the running pass, learn nothing from it, and return what `starting` was told."""
+        running, self._running = self._running, None
+        self._watching.close()
+        return running
 
     def run(self, work: Callable[[], T], undo: Callable[[], object] = lambda: None) -> T:
         """`work()`, which plans by `limit`. When memory runs out: a lower limit, `undo()`, and again."""
         while True:
-            self._running = None
-            self._watching.close()
+            self._give_up_pass()
             try:
                 return work()
-            except Exception as error:
-                if self._running is None or not says_out_of_memory(error):
+            except BaseException as error:
+                running = self._give_up_pass()
+                if running is None or not isinstance(error, Exception) or not says_out_of_memory(error):
                     raise
-                size, least = self._running
+                size, least = running
                 if least:
                     raise AccumError(least) from error
                 if self.limit.off or size / 2 >= self.limit.fits:

@@ -16,9 +16,9 @@ from .layer_call import LayerCall
 from .layer_state import Snapshot
 from .recompute import Adapter, adapter_for
 
-# derivative. A loss on forces takes about three times that, so a piece counts as larger than it is, which
-# leaves half of the memory to the rest of the model. A plain call counts as larger still, because its inner
-# tensors are held together with those of the other layers.
+# A trial takes one derivative. A loss on forces takes about three times its memory, so a piece counts as
+# larger than it is, which leaves half of the memory to the rest of the model. A plain call counts as larger
+# still, because its inner tensors are held together with those of the other layers.
 _PIECE_FACTOR, _PLAIN_FACTOR = 6, 24
 _FIRST_TRIAL = 256  # a graph of at most this size is not measured
 _executors: weakref.WeakKeyDictionary[Any, Executor] = weakref.WeakKeyDictionary()

@@ -69,5 +69,6 @@ def gradient_in_regions(
         return RegionGradient(model, value.detach() * factor, found), value.detach(), details
 
     result = lockstep.run(work)
-    runner.executor.finished(trained=True)
+    runner.executor.trained()
+    runner.executor.finished()
     return result

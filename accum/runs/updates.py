@@ -189,8 +189,12 @@ class Updater(Generic[B]):
     def _micro_step(self, last: bool) -> Iterator[Any]:
         with self._acc.micro_step(last and self._closes) as step:
             yield step
-            self.runner.executor.finished(trained=True)
+            self.runner.executor.finished()
         self._update = step.update
+
+    def _trained(self, loss: Any) -> None:
+        """Under "drop", a loss that is not finite has had no backward pass."""
+        self.runner.executor.trained(loss if self._nonfinite == "drop" else None)
 
     def _nothing(self, last: bool) -> None:
         with self._micro_step(last):
@@ -222,6 +226,7 @@ class Updater(Generic[B]):
                 if len(group) > 1 and self._nonfinite == "drop" and not math.isfinite(mean.item()):
                     raise _NotFinite
                 step.backward(mean, total)
+                self._trained(mean)
         except _NotFinite:
             losses = terms = mean = []  # which frees the pass's graph
         for job, (value, details) in zip(group, losses, strict=False):
@@ -262,4 +267,5 @@ class Updater(Generic[B]):
             self._nothing(False)
         with self._micro_step(last) as step:
             value = step.backward_pieces(cut.forward, cut.pieces, loss, job.given.weight * cut.share)
+            self._trained(value)
         self._note(job, cut.share, value, cut.details)

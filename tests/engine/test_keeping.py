@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 
 from accum.passes.executor import Executor
@@ -36,14 +37,16 @@ class Training:
         self.keeping = Keeping(self.executor)
         self.first = self.keeping.expected_share(WHOLE)
 
-    def step(self, rows=(100, 3000), trained=True, fails_above=1):
+    def step(self, rows=(100, 3000), trained=True, loss=None, fails_above=1):
         def attempt():
             self.executor.starting(500, whole=False)
             share = self.keeping.measured_share(WHOLE, None, rows, lambda: share)
             if share > fails_above:
                 raise MemoryError
             self.card.taken = 500 * WHOLE * share
-            self.executor.finished(trained)
+            if trained:
+                self.executor.trained(loss)
+            self.executor.finished()
             return share
 
         return self.executor.run(attempt)
@@ -64,7 +67,7 @@ def test_another_size_of_frame_begins_anew(other):
 
 def test_a_pass_without_a_backward_half_teaches_nothing():
     run = Training()
-    assert run.step(trained=False) == run.step() == run.first
+    assert run.step(trained=False) == run.step(loss=np.float64("nan")) == run.step() == run.first
 
 
 def test_it_begins_anew_when_the_room_shrinks():
