@@ -62,6 +62,13 @@ def test_a_killed_rank_ends_the_others_with_no_partial_update(backend, tmp_path)
     assert (tmp_path / "survivor").read_text() == "1.0 1", output
 
 
+@pytest.mark.skipif("torch" not in kits.INSTALLED, reason="only PyTorch runs collectives in other threads")
+@pytest.mark.parametrize("last", ["update", "gather"])
+def test_a_rank_leaves_gloos_threads_time_before_it_exits(last, tmp_path):
+    launch.run([*launch.launcher("torch", 2), HERE / "exiting.py", last], tmp_path)
+    assert all(float((tmp_path / f"pause-{rank}").read_text()) >= 0.2 for rank in range(2))
+
+
 @pytest.mark.parametrize("backend", kits.INSTALLED)
 def test_two_hosts(backend, tmp_path):
     status, output = launch.run(

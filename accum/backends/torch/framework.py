@@ -11,6 +11,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from .copies import upload
+from .exiting import pause_at_exit
 
 
 class TorchFramework:
@@ -23,6 +24,7 @@ class TorchFramework:
         """An object collective asks the group for a device that it carries."""
         values = [value] * self.ranks()
         if len(values) > 1:
+            pause_at_exit()
             dist.all_gather_object(values, value)
         return values
 

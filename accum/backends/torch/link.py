@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ...buckets import BUCKET, Bucket
 from ..base import Blocks, Scalar, Unread
 from .arithmetic import multiply
+from .exiting import pause_at_exit
 from .gradients import TorchGradients
 
 
@@ -36,6 +37,7 @@ class TorchLink:
         self._for_cpu = "cpu" if "cpu" in carried or not carried else carried[0]
         # Kept from one update to the next: making the views anew costs more than the copy does.
         self._flats: dict[Bucket, _Buffer] = {}
+        pause_at_exit()
 
     def reserve(self, buckets: Sequence[Bucket], tail: int) -> None:
         self._flats.clear()
