@@ -241,19 +241,27 @@ def test_wrap_takes_the_commands_order(bench, workers, children, recorded):
 
 @only("pd")
 def test_wrap_forks_no_reader_beside_the_threads_of_stocks_loaders(bench, workers, monkeypatch):
+    def reading():
+        """What this trainer's threads are reading. Earlier trainers have left threads of their own."""
+        sets = [trainer.training_dataloader.dataset, trainer.validation_dataloader.dataset]
+        ours = [*sets, *(system for each in sets for system in each.systems)]
+        loops = [getattr(thread, "_target", None) for thread in threading.enumerate()]
+        read = [getattr(getattr(loop, "__self__", None), "_dataset", None) for loop in loops]
+        return [data for data in read if any(data is each for each in ours)]
+
     def fork(real=os.fork):
-        beside.extend(thread.name for thread in set(threading.enumerate()) - before if "_loop" in thread.name)
+        beside.append(reading())
         return real()
 
     workers(2)
-    job, beside, before = several(bench).job(training(1)), [], set(threading.enumerate())
+    job, beside = several(bench).job(training(1)), []
     with inside(job.folder):
         trainer = build(job, bench.start[1])
-        assert any("_loop" in thread.name for thread in set(threading.enumerate()) - before)
+        assert reading()
         accum.deepmd.wrap(trainer, 2)
         monkeypatch.setattr(os, "fork", fork)
         trainer.run()
-        assert not beside
+        assert beside and not any(beside)
         assert all(trainer.get_data()[0]["coord"].shape[0] == 1 for _ in range(30)), "they start again"
 
 
