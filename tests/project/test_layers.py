@@ -73,7 +73,7 @@ def test_both_adapters_have_the_same_files():
     torch, paddle = (
         {path.stem for path in (ROOT / "backends" / name).glob("*.py")} for name in ("torch", "paddle")
     )
-    assert torch - {"copies", "reducer", "sharded"} == paddle
+    assert torch - {"copies", "exiting", "reducer", "sharded"} == paddle
 
 
 def test_the_engines_private_calls_are_in_the_adapters():
