@@ -91,19 +91,21 @@ def train(frames, batch_size, acc_freq=1, settings=None, epochs=1, model="NequIP
         optimizer={"_target_": "torch.optim.Adam", "lr": 0.01},
         num_datasets={"train": 1, "val": 0, "test": 0},
     )
-    trainer = lightning.Trainer(
-        accelerator="cpu",
-        max_epochs=epochs,
-        accumulate_grad_batches=acc_freq,
-        callbacks=[meter := Meter(), *([] if settings is None else [Accumulate(**settings)])],
-        limit_val_batches=0,
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-    )
     loader = torch.utils.data.DataLoader(frames, batch_size, collate_fn=AtomicDataDict.batched_from_list)
-    trainer.fit(module, loader)
+    with processes.scratch() as folder:
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            default_root_dir=folder,
+            max_epochs=epochs,
+            accumulate_grad_batches=acc_freq,
+            callbacks=[meter := Meter(), *([] if settings is None else [Accumulate(**settings)])],
+            limit_val_batches=0,
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        )
+        trainer.fit(module, loader)
     weights, ema = (
         torch.cat([tensor.detach().flatten() for tensor in tensors]).numpy()
         for tensors in (module.parameters(), module.ema.ema_weights)
