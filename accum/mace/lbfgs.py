@@ -44,7 +44,9 @@ class _Predictions(torch.autograd.Function):  # type: ignore[misc]
             return totals
 
         with torch.enable_grad():
-            return None, None, None, *runner.executor.run(attempt)
+            gradients = runner.executor.run(attempt)
+        runner.executor.finished()
+        return None, None, None, *gradients
 
 
 class InPieces:

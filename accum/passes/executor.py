@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 from ..backends.base import Device
 from ..errors import AccumError, says_out_of_memory
 from ..plan.limit import Cost, Limit
-from .measuring import Heap, check_budget, cost_of, keep_freed_pages, most_held, peak, room_of, trim
+from .heap import Ceiling, Heap, keep_freed_pages
+from .measuring import check_budget, cost_of, most_held, peak, room_of
 
 log = logging.getLogger("accum")
 
@@ -33,13 +34,14 @@ class Executor:
         self._device, self._setting, self._readers = device, setting, readers
         self._running: tuple[float, str] | None = None
         self._heap: Heap | None = None
+        self._ceiling = Ceiling()
         self._peak = 0
         self._untended = 0.0  # the sizes of the passes since the heap was last looked at
         # For each kind of pass: the largest item, and the largest pass, that its trials stand for.
         self._covered: dict[Hashable, tuple[float, float]] = {}
         self._largest_measured = 0.0
         self._measured_on_host = True  # asking the device at each pass would go through all the weights
-        self._watching = ExitStack()  # open while a real pass is measured
+        self._watching = ExitStack()  # open while a real pass is measured or guarded
         self._tell_of_spare: Callable[[], None] | None = None
         self.is_above_estimate = False
         """Whether the running pass takes more than its size says, because one like it had room to spare."""
@@ -81,6 +83,7 @@ class Executor:
                 break
         self._measured_on_host = device.on_host
         if device.on_host:
+            self._ceiling.place(room.bytes, device.threads())
             keep_freed_pages(room.bytes)
         self._covered[kind] = max(item, largest), covered if needed <= covered else math.inf
 
@@ -122,6 +125,8 @@ class Executor:
         if self._untended >= limit.estimate / 2:  # passes far below the limit would only be slowed by it
             self._heap, self._untended = self._heap or Heap(), 0.0
             self._heap.between_passes()
+        if self._measured_on_host and size >= limit.estimate / 2:
+            self._watching.enter_context(self._ceiling.guarding())
 
     def _watch(self, size: float) -> None:
         """Correct the limit by what this pass takes. Reading the allocator's mark does not wait for a GPU."""
@@ -135,11 +140,15 @@ class Executor:
 
         self._watching.callback(correct)
 
-    def free_bytes(self) -> float:
-        """What a pass may take now. Gaps in the heap are handed back first, so that they do not add up."""
-        if self._device.on_host:
-            trim()
-        return room_of(self._device, self._readers).bytes
+    def free_bytes(self, roughly: bool) -> float:
+        """What the pass that is starting may take, whatever its size. `roughly` may be a few percent off."""
+        if not self._device.on_host:
+            return room_of(self._device, self._readers).bytes
+        gaps = self._ceiling.gaps(may_stay=roughly)
+        room = room_of(self._device, self._readers).bytes + gaps
+        self._ceiling.place(room, self._device.threads(), gaps)
+        self._watching.enter_context(self._ceiling.guarding())
+        return room
 
     def measure_spare(self, room: float, note: Callable[[float], None]) -> None:
         """Measure the pass that is starting, for which so many bytes are free.

@@ -51,7 +51,8 @@ class Keeping:
         executor, first = self._executor, self.expected_share(whole)
         if executor.has_misjudged:
             return first
-        key, room = (kind, *(int(math.log(1 + count, _ALIKE)) for count in rows)), executor.free_bytes()
+        key = (kind, *(int(math.log(1 + count, _ALIKE)) for count in rows))
+        room = executor.free_bytes(roughly=key in self._known and self._known[key].is_settled)
         if key not in self._known or room < _SHRUNK * self._known[key].room:
             self._known[key] = _Known(first)
         known = self._known[key]

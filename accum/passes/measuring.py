@@ -2,81 +2,31 @@
 
 from __future__ import annotations
 
-import ctypes
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 
-import numpy as np
 import psutil
 
 from ..backends.base import Device, SavedTensor
 from ..errors import says_out_of_memory
 from ..plan import memory
 from ..plan.limit import Cost
-
-_SAMPLE_SECONDS = 0.001
-_CREEP = 24 << 20
-_BLOCK = 31 << 20  # glibc adapts to blocks of up to 32 MiB
-
-
-def trim() -> None:
-    """Have glibc hand back the pages of what has been freed."""
-    with suppress(AttributeError, OSError, TypeError):
-        ctypes.CDLL(None).malloc_trim(0)
-
-
-def keep_freed_pages(room: float) -> None:
-    """Where `room` is ample, spare each pass the faults for the pages that the one before it has freed.
-
-    glibc keeps twice the largest block that it has seen freed, and small passes show it no large one.
-    """
-    if room > 32 * _BLOCK:
-        np.empty(_BLOCK, np.uint8)
-
-
-class Heap:
-    """Keeps the process from growing with the number of passes.
-
-    Each leaves small tensors among its large ones, and glibc then fails to reuse the gaps. Trimming after
-    every pass would have the next one fault all its pages in again.
-    """
-
-    def __init__(self) -> None:
-        self._process = psutil.Process()
-        self._floor = self._last = self._process.memory_info().rss
-        self._one_pass = 0
-
-    def between_passes(self) -> None:
-        now = self._process.memory_info().rss
-        self._one_pass, self._last = max(self._one_pass, now - self._last), now
-        if now - self._floor > 1.25 * self._one_pass + _CREEP:
-            trim()
-            self._floor = self._last = self._process.memory_info().rss
+from .heap import resident, sampling, trim
 
 
 @contextmanager
 def _resident_peak() -> Iterator[Callable[[], int]]:
     """It is sampled, since the kernel's own mark cannot be read without resetting it for everyone."""
     trim()  # or the pass could hide in what was freed before
-    process, done = psutil.Process(), threading.Event()
-    before = most = process.memory_info().rss
+    before = most = resident()
 
     def added() -> int:
         nonlocal most
-        most = max(process.memory_info().rss, most)
+        most = max(resident(), most)
         return most - before
 
-    def sample() -> None:
-        while not done.wait(_SAMPLE_SECONDS):
-            added()
-
-    (sampler := threading.Thread(target=sample, daemon=True)).start()
-    try:
+    with sampling(added):
         yield added
-    finally:
-        done.set()
-        sampler.join()
 
 
 def peak(device: Device) -> AbstractContextManager[Callable[[], int]]:
@@ -96,7 +46,7 @@ def most_held(device: Device) -> int:
 def check_budget(device: Device) -> None:
     """Raise `ConfigError` if the user's budget cannot be read, or the process holds more already."""
     if device.on_host:
-        memory.check_budget(psutil.Process().memory_info().rss, "the host's memory")
+        memory.check_budget(resident(), "the host's memory")
     else:
         memory.check_budget(device.held(), "the GPU's memory")
 

@@ -51,7 +51,7 @@ def test_a_frame_that_is_cut_comes_to_use_its_budget(bench):
     if not bench.trainer.name.endswith("toy trainer"):
         pytest.skip("no trainer has a part in this")
     recipe, free, added = bench.dense
-    recipe = recipe | {"data": bench.data(frames.sparse_then_dense()[1:]), "frames": 1, "updates": 6}
+    recipe = recipe | {"data": bench.data(frames.sparse_then_dense()[1:]), "frames": 1, "updates": 12}
     room = int(0.7 * added)
     budget = free.peak - added + room
     ours = bench.run(**recipe, environment={"ACCUM_MAX_MEMORY": f"{budget >> 20}M"})
