@@ -44,9 +44,7 @@ class _Predictions(torch.autograd.Function):  # type: ignore[misc]
             return totals
 
         with torch.enable_grad():
-            gradients = runner.executor.run(attempt)
-        runner.executor.finished()
-        return None, None, None, *gradients
+            return None, None, None, *runner.executor.run(attempt)
 
 
 class InPieces:

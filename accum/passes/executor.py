@@ -41,7 +41,8 @@ class Executor:
         self._covered: dict[Hashable, tuple[float, float]] = {}
         self._largest_measured = 0.0
         self._measured_on_host = True  # asking the device at each pass would go through all the weights
-        self._watching = ExitStack()  # open while a real pass is measured or guarded
+        self._watching = ExitStack()  # open while a real pass is measured
+        self._guarding = ExitStack()  # open from a large pass on the host to the end of its `run`
         self._tell_of_spare: Callable[[], None] | None = None
         self.is_above_estimate = False
         """Whether the running pass takes more than its size says, because one like it had room to spare."""
@@ -126,7 +127,7 @@ class Executor:
             self._heap, self._untended = self._heap or Heap(), 0.0
             self._heap.between_passes()
         if self._measured_on_host and size >= limit.estimate / 2:
-            self._watching.enter_context(self._ceiling.guarding())
+            self._guarding.enter_context(self._ceiling.guarding())
 
     def _watch(self, size: float) -> None:
         """Correct the limit by what this pass takes. Reading the allocator's mark does not wait for a GPU."""
@@ -147,7 +148,7 @@ class Executor:
         gaps = self._ceiling.gaps(may_stay=roughly)
         room = room_of(self._device, self._readers).bytes + gaps
         self._ceiling.place(room, self._device.threads(), gaps)
-        self._watching.enter_context(self._ceiling.guarding())
+        self._guarding.enter_context(self._ceiling.guarding())
         return room
 
     def measure_spare(self, room: float, note: Callable[[float], None]) -> None:
@@ -180,7 +181,8 @@ class Executor:
         while True:
             self._give_up_pass()
             try:
-                return work()
+                with self._guarding:
+                    return work()
             except BaseException as error:
                 running = self._give_up_pass()
                 if running is None or not isinstance(error, Exception) or not says_out_of_memory(error):

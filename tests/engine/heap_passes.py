@@ -61,12 +61,9 @@ def hold(megabytes):
     return megabytes
 
 
-def peak_of(executor, begin):
+def peak_of(executor, begin, end=lambda: None):
     """A pass that never holds more than 70% of the room, though it touches 130%."""
-    begin()
-    leave_gaps(260)
-    hold(260)
-    executor.finished()
+    executor.run(lambda: (begin(), leave_gaps(260), hold(260), end()))
     return {"peak": status("VmHWM") - START, "threads": threading.active_count()}
 
 
@@ -79,7 +76,7 @@ def cut_pass(executor):
         executor.starting(1, whole=False)
         Keeping(executor).measured_share(10 * ROOM, None, [100], lambda: 0)
 
-    return peak_of(executor, begin)
+    return peak_of(executor, begin, executor.finished)  # which ends the measuring
 
 
 def rooms(executor):
@@ -96,12 +93,16 @@ def rooms(executor):
         "in the gaps": lambda: small_blocks(60),
         "beside": beside_the_heap,
     }
+
+    def one_pass():
+        executor.starting(1, whole=False)
+        before = executor.free_bytes(roughly=True) / MB, status("VmRSS") - START
+        leave_gaps(100)
+        return before
+
     for name, grow in between.items():
         grow()
-        executor.starting(1, whole=False)
-        found[name] = executor.free_bytes(roughly=True) / MB, status("VmRSS") - START
-        leave_gaps(100)
-        executor.finished()
+        found[name] = executor.run(one_pass)
     return found
 
 

@@ -124,7 +124,6 @@ def _atomic_outputs(
         return each
 
     rows, outputs = concatenated(framework, executor.run(run)), {}
-    executor.finished()
     for name, value in rows.values.items():
         placed = framework.sum_rows(value, framework.beside(rows.centres, value), frames * width)
         outputs[name] = placed.reshape([frames, width, *value.shape[1:]])
