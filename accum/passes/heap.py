@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +20,7 @@ _QUICKEST_GROWTH = 1e10  # the bytes of new pages that one thread can touch in a
 _TRIMMED_FROM = 0.85  # with this share of its room taken, a pass has its gaps handed back
 _STEP = 0.02  # the share of the room by which the process may grow between two trims
 _MOST_SKIPPED = 16  # trims in a row, since a pass may itself leave a little beside the heap
+_process = functools.cache(psutil.Process)  # by its id, which a fork changes
 
 
 class _HeapStatistics(ctypes.Structure):
@@ -43,7 +46,7 @@ def _allocated() -> float:
 
 def resident() -> int:
     """The bytes that this process holds."""
-    return psutil.Process().memory_info().rss
+    return _process(os.getpid()).memory_info().rss
 
 
 @contextmanager

@@ -8,9 +8,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-import psutil
-
 from ... import ConfigError
+from ...passes.heap import resident
 from ...plan import memory
 from ...runs import flags, progress, signals
 from .. import patches, plugin
@@ -81,7 +80,7 @@ def _hook_statistics(stack: ExitStack, command: str, variant: Variant, max_atoms
     if command == "change-bias":
         plugin.require_hooks(variant)
     if "cpu" in str(variant.module("utils.env").DEVICE):
-        memory.check_budget(psutil.Process().memory_info().rss, "the host's memory")
+        memory.check_budget(resident(), "the host's memory")
     stack.enter_context(cells.of_either_handedness(variant.name))
     if max_atoms is None:
         return
