@@ -203,7 +203,7 @@ def main() -> None:
     parser.add_argument("--shared", type=int, choices=sizes, default=768, help="atoms, on one rank and two")
     parser.add_argument("--rooms", type=float, nargs="*", default=[0.5, 0.8], help="shares of the trainer's")
     parser.add_argument("--out", type=Path, default=Path("runs"), help="the folder of the results for plot")
-    parser.add_argument("--updates", type=int, default=7, help="the first four let the times settle")
+    parser.add_argument("--updates", type=int, default=7, help="only the last three are timed")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     args = parser.parse_args()
     if args.model == "plot":
